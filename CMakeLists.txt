@@ -1,0 +1,142 @@
+cmake_minimum_required(VERSION 3.22)
+project(Seqweave VERSION 0.1.0 LANGUAGES CXX)
+
+set(SEQWEAVE_CUDA AUTO CACHE STRING "Build the GPU code: ON, OFF or AUTO")
+set(SEQWEAVE_CUDA_ARCHITECTURES native CACHE STRING
+  "GPUs to compile for: native, all, or a list such as 80-real;90a-real")
+option(SEQWEAVE_MPI "Build the MPI mesh and the seqweave program" ON)
+option(SEQWEAVE_TESTS "Build the tests and benchmarks" OFF)
+option(SEQWEAVE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+
+include(GNUInstallDirs)
+find_package(LibTorch REQUIRED)
+find_package(fmt 9 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+# CMake leaves a LibTorch inside the source tree, in .venv say, out of the installed search path.
+get_filename_component(CMAKE_INSTALL_RPATH "${LibTorch_c10}" DIRECTORY)
+include(Cuda)
+if(seqweave_with_cuda)
+  message(STATUS "Seqweave: CUDA architectures ${seqweave_architectures}, NCCL ${seqweave_with_nccl}")
+else()
+  message(STATUS "Seqweave: no CUDA")
+endif()
+
+# What every target of this project compiles with. fmt is header-only because LibTorch ships the
+# headers of another version.
+add_library(seqweave_internal INTERFACE)
+target_include_directories(seqweave_internal INTERFACE
+  "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
+target_link_libraries(seqweave_internal INTERFACE fmt::fmt-header-only)
+target_compile_options(seqweave_internal INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${SEQWEAVE_WERROR}>:-Werror>>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CUDA>,$<BOOL:${SEQWEAVE_WERROR}>>:--Werror=all-warnings>")
+
+# Layouts, tile plans and kernels know nothing of torch, so they build in seconds.
+add_library(seqweave_layout OBJECT
+  attention/layout/block_set.cpp
+  attention/layout/block_table.cpp
+  attention/layout/cells.cpp
+  attention/layout/modes.cpp
+  attention/layout/tile_plan.cpp)
+target_link_libraries(seqweave_layout PRIVATE seqweave_internal)
+
+add_library(seqweave_config OBJECT
+  src/config/config.cpp
+  src/config/json_text.cpp
+  src/config/model_section.cpp
+  src/config/section.cpp
+  src/config/sparse_section.cpp)
+target_link_libraries(seqweave_config PRIVATE seqweave_internal nlohmann_json::nlohmann_json)
+
+add_library(seqweave SHARED
+  $<TARGET_OBJECTS:seqweave_layout>
+  $<TARGET_OBJECTS:seqweave_config>
+  attention/arguments.cpp
+  attention/backend.cpp
+  attention/block_layout.cpp
+  attention/definition.cpp
+  attention/dense.cpp
+  attention/kv_groups.cpp
+  attention/local_attention.cpp
+  attention/operators.cpp
+  attention/problem.cpp
+  attention/score_rules.cpp
+  attention/tile_walk.cpp
+  attention/tiled.cpp
+  comm/agreement.cpp
+  comm/communicator.cpp
+  comm/mesh.cpp
+  src/distributed_attention.cpp
+  src/head_exchange.cpp
+  src/head_plan.cpp
+  src/layer.cpp
+  src/registry.cpp
+  src/sharding.cpp
+  src/training.cpp
+  support/differentiable.cpp)
+add_library(Seqweave::seqweave ALIAS seqweave)
+target_compile_features(seqweave PUBLIC cxx_std_20)
+target_include_directories(seqweave PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+  "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(seqweave PUBLIC LibTorch::LibTorch PRIVATE $<BUILD_INTERFACE:seqweave_internal>)
+target_link_options(seqweave PRIVATE LINKER:--no-undefined)
+
+if(seqweave_with_cuda)
+  add_library(seqweave_kernels OBJECT
+    attention/kernels/sm80/forward.cu
+    attention/kernels/sm80/key_value_gradient.cu
+    attention/kernels/sm80/query_gradient.cu
+    attention/kernels/sm80/row_statistics.cu)
+  target_link_libraries(seqweave_kernels PRIVATE seqweave_internal)
+  target_sources(seqweave PRIVATE
+    $<TARGET_OBJECTS:seqweave_kernels>
+    attention/cuda/backends.cpp
+    attention/cuda/device_plan.cpp
+    attention/cuda/portable.cpp
+    attention/cuda/vendor.cpp)
+  target_link_libraries(seqweave PRIVATE CUDA::cudart)
+else()
+  target_sources(seqweave PRIVATE attention/no_cuda.cpp)
+endif()
+
+if(seqweave_with_nccl)
+  target_sources(seqweave PRIVATE comm/nccl_channel.cpp)
+  set_source_files_properties(comm/nccl_channel.cpp PROPERTIES
+    COMPILE_DEFINITIONS "USE_DISTRIBUTED;USE_C10D_NCCL")
+  target_include_directories(seqweave SYSTEM BEFORE PRIVATE "${SEQWEAVE_NCCL_INCLUDE_DIR}")
+else()
+  target_sources(seqweave PRIVATE comm/no_nccl.cpp)
+endif()
+
+if(SEQWEAVE_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Use MPI's C interface only")
+  find_package(MPI REQUIRED COMPONENTS CXX)
+  target_sources(seqweave PRIVATE comm/mpi_mesh.cpp comm/mpi_transport.cpp)
+  target_compile_definitions(seqweave PUBLIC SEQWEAVE_WITH_MPI OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+  target_link_libraries(seqweave PUBLIC MPI::MPI_CXX)
+  add_subdirectory(launcher)
+endif()
+
+if(SEQWEAVE_TESTS)
+  if(NOT SEQWEAVE_MPI)
+    message(FATAL_ERROR "SEQWEAVE_TESTS needs SEQWEAVE_MPI.")
+  endif()
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(benchmarks)
+endif()
+
+include(Install)

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "attention/backend.h"
+
+namespace seqweave::attention {
+
+Backend portable_backend();
+Backend cudnn_backend();
+Backend flash_attention_backend();
+
+/// What none of the fused kernels can do; empty if the problem has nothing of the kind.
+std::string fused_refusal(const Problem& problem);
+
+/// The tensor itself if a kernel can move its rows 16 bytes at a time, else a copy that it can,
+/// with zero columns added if the head dim needs them.
+at::Tensor vectorised(const at::Tensor& heads);
+
+}  // namespace seqweave::attention

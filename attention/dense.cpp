@@ -1,0 +1,55 @@
+#include "attention/dense.h"
+
+#include <limits>
+
+#include "attention/kv_groups.h"
+#include "attention/score_rules.h"
+#include "support/tensors.h"
+
+namespace seqweave::attention {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+at::Tensor outside_layout(const BlockLayout& layout, const ScoreIndex& index) {
+  return layout.to_dense()
+      .to(index.heads.device())
+      .index_select(0, index.heads)
+      .index_select(1, index.queries.floor_divide(layout.block()))
+      .index_select(2, index.keys.floor_divide(layout.block()))
+      .logical_not();
+}
+
+}  // namespace
+
+at::Tensor dense(const Problem& problem) {
+  const ScoreRules rules(problem);
+  const int64_t heads = problem.q.size(2);
+  const ScoreIndex index{.heads = counting(problem.placement.first_head, heads, problem.q),
+                         .queries = rules.positions(kernels::Side::kQueries),
+                         .keys = rules.positions(kernels::Side::kKeys)};
+  const auto per_query_head = [&](const at::Tensor& kv) {
+    return repeat_kv_heads(widened(rules.without_padding(kv)), problem.placement, heads)
+        .transpose(1, 2);
+  };
+  // Each is [batch, heads, tokens, dim].
+  const at::Tensor q = widened(problem.q).transpose(1, 2);
+  const at::Tensor k = per_query_head(problem.k);
+  const at::Tensor v = per_query_head(problem.v);
+
+  at::Tensor scores = q.matmul(k.mT()).mul(problem.scale);
+  if (problem.bias.defined()) scores = scores.add(rules.bias(index).to(scores.scalar_type()));
+  for (const at::Tensor& hidden :
+       {rules.outside_band(index), rules.outside_document(index),
+        problem.layout ? outside_layout(*problem.layout, index) : at::Tensor()}) {
+    if (hidden.defined()) scores = scores.masked_fill(hidden, kHidden);
+  }
+
+  // A query that sees no key would get NaN from the softmax, forward and backward.
+  const at::Tensor sees_nothing = scores.eq(kHidden).all(-1, /*keepdim=*/true);
+  at::Tensor weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0);
+  if (problem.dropout > 0) weights = weights.mul(rules.dropout_gain(index, weights.scalar_type()));
+  return weights.matmul(v).transpose(1, 2).to(problem.q.scalar_type()).contiguous();
+}
+
+}  // namespace seqweave::attention

@@ -1,0 +1,68 @@
+// What a fused attention kernel is given. Nothing under kernels/ knows about torch.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/kernels/mask.h"
+#include "attention/kernels/plan_view.h"
+
+namespace seqweave::kernels {
+
+enum class DataType { kBfloat16, kFloat16 };
+
+enum class Pass { kForward, kQueryGradient, kKeyValueGradient };
+
+SEQWEAVE_HOST_DEVICE constexpr Side owned_side(Pass pass) {
+  return pass == Pass::kKeyValueGradient ? Side::kKeys : Side::kQueries;
+}
+
+/// Rows are moved 16 bytes at a time: head dims, strides and addresses are multiples of this many
+/// elements.
+constexpr int kVectorElements = 8;
+constexpr int kMaxHeadDim = 256;
+/// In bytes it fits 32 bits, so one wide multiplication gives a token's 64-bit offset.
+constexpr int kMaxTokenStride = 1 << 30;
+
+/// A [batch, tokens, heads, dim] tensor of 16-bit elements, with strides in elements.
+struct TensorView {
+  uint16_t* data;
+  int64_t sample_stride;
+  int64_t head_stride;
+  int token_stride;  ///< Below kMaxTokenStride.
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE uint16_t* head(int sample, int head) const {
+    return data + sample * sample_stride + head * head_stride;
+  }
+};
+
+struct Dropout {
+  const int64_t* seed;  ///< On the device. Null for no dropout.
+  uint32_t threshold;
+  float keep_scale;
+  int first_sample;
+};
+
+struct AttentionParams {
+  DataType dtype;
+  int batch;
+  int head_dim;
+  float scale;
+  Heads heads;
+  Mask mask;
+  Dropout dropout;
+  TensorView q, k, v, out;
+  float* lse;  ///< [batch, heads, queries]: natural log-sum-exp; -inf for a query with no key.
+};
+
+/// What backward needs to know about a query beside its row of q.
+struct alignas(8) RowStatistics {
+  float lse_base2;
+  float out_dot_grad;
+};
+
+struct GradientParams {
+  TensorView grad_out, grad_q, grad_k, grad_v;
+  RowStatistics* statistics;  ///< Workspace of [batch, heads, queries].
+};
+
+}  // namespace seqweave::kernels

@@ -1,0 +1,85 @@
+// A tile plan as kernels read it. attention/layout/tile_plan.h builds one.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/kernels/mask.h"
+
+namespace seqweave::kernels {
+
+/// Which KV head each of a call's query heads uses. The call's heads are consecutive in the model,
+/// but may begin and end inside a KV head's group.
+struct Heads {
+  int count;
+  int first;       ///< The first head's index in the model.
+  int group_size;  ///< Query heads of the model per KV head.
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int kv_head(int head) const {
+    return (first % group_size + head) / group_size;
+  }
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int count_on(Side side) const {
+    return side == Side::kQueries ? count : kv_head(count - 1) + 1;
+  }
+
+  /// The query heads served by a work item that owns tokens of `head` on `side`.
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE Interval query_heads(Side side, int head) const {
+    if (side == Side::kQueries) return {head, head + 1};
+    const int begin = head * group_size - first % group_size;
+    return Interval{begin, begin + group_size}.intersect({0, count});
+  }
+};
+
+/// A strided run of layout blocks in a list.
+struct Segment {
+  int run;
+  int first_block;
+  int end;          ///< Slots in the list up to and including this segment.
+  uint32_t owners;  ///< A bit for each owned slot that the layout pairs with these blocks.
+};
+
+/// The work of one thread block: it owns a few slots of one side and streams lists of the other.
+struct WorkItem {
+  int head;
+  int first_owned;  ///< Into `PlanView::owned`.
+  int first_list;   ///< Into `PlanView::lists`; there is a list for each query head served.
+};
+
+struct ListEntry {
+  SlotId slot;
+  uint32_t owners;
+};
+
+/// Without a layout `items` is null: the items own consecutive slots and stream all in their reach.
+struct PlanView {
+  const WorkItem* items;
+  const SlotId* owned;
+  const Interval* lists;  ///< Ranges of `segments`.
+  const Segment* segments;
+  int num_items;
+  int block_slots;  ///< Slots in a layout block.
+  int period;       ///< Blocks from one of a segment's to the next.
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int length(Interval list) const {
+    return list.size() == 0 ? 0 : segments[list.end - 1].end;
+  }
+
+  /// The n-th slot of a list, for n below its length.
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE ListEntry entry(Interval list, int n) const {
+    int low = list.begin;
+    for (int high = list.end - 1; low < high;) {
+      const int middle = (low + high) / 2;
+      if (segments[middle].end <= n) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    const Segment segment = segments[low];
+    if (low > list.begin) n -= segments[low - 1].end;
+    const int block = segment.first_block + n / block_slots * period;
+    return {{segment.run, block * block_slots + n % block_slots}, segment.owners};
+  }
+};
+
+}  // namespace seqweave::kernels

@@ -1,0 +1,97 @@
+// dv = p' dout and dk = ds' q. A block owns keys and streams the queries of every head that uses
+// them. Scores are computed transposed, keys as rows, so they feed both products from registers.
+#include "attention/kernels/sm80/launch.cuh"
+#include "attention/kernels/sm80/softmax.cuh"
+#include "attention/kernels/sm80/walk.cuh"
+
+namespace seqweave::kernels::sm80 {
+namespace {
+
+/// dk and dv of more columns do not fit the registers: a wider head is split over blocks.
+constexpr int kMaxColumns = 128;
+
+template <int kDim>
+struct KeyValueGradientShared {
+  using Walker = Walk<Pass::kKeyValueGradient, kDim>;
+  typename Walker::OwnedTile k, v;
+  typename Walker::StreamedTile q[2], grad_out[2];
+  alignas(16) RowStatistics statistics[2][Walker::kStepSlots * kSlotTokens];
+  typename Walker::Shared walk;
+};
+
+template <class V>
+__global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
+    const __grid_constant__ AttentionParams params, const __grid_constant__ GradientParams grads,
+    const __grid_constant__ PlanView plan) {
+  using Element = typename V::Element;
+  using Walker = typename KeyValueGradientShared<V::kDim>::Walker;
+  using Rounded = Weights<Element, Walker::kWarpSlots, Walker::kStepSlots>;
+  constexpr int kColumns = lesser(V::kDim, kMaxColumns);
+  const int first_column = V::kDim > kColumns ? blockIdx.y * kColumns : 0;
+  auto& shared = shared_memory<KeyValueGradientShared<V::kDim>>();
+
+  Walker walk(params, plan, shared.walk);
+  walk.load_owned(shared.k, params.k);
+  walk.load_owned(shared.v, params.v);
+
+  RegisterTile<Walker::kWarpSlots, kColumns / 16> grad_k, grad_v;
+  walk.run(
+      [&](const StreamedSlot* step, int stage, int head) {
+        walk.load_streamed(step, head, shared.q[stage], params.q, shared.grad_out[stage],
+                           grads.grad_out);
+        if (threadIdx.x >= Walker::kStepSlots * kSlotTokens) return;
+        const StreamedSlot& slot = step[threadIdx.x / kSlotTokens];
+        const int row = threadIdx.x % kSlotTokens;
+        ptx::copy_async<sizeof(RowStatistics)>(
+            ptx::shared_address(&shared.statistics[stage][threadIdx.x]),
+            grads.statistics + walk.row_offset(head) + slot.token + row, slot.rows >> row & 1);
+      },
+      [&](const StreamedSlot* step, int stage, int head) {
+        typename Walker::Kept kept{};
+        if constexpr (V::kDropout) kept = walk.draw_dropout(step, head);
+        typename Walker::Scores scores;
+        add_scores<Element>(scores, shared.k, shared.q[stage]);
+        walk.mask(scores, step);
+        typename Walker::Scores grad;
+        add_scores<Element>(grad, shared.v, shared.grad_out[stage]);
+        grad.for_each([&](float& value, int m, int n, int i) {
+          const RowStatistics query =
+              shared.statistics[stage][n * kSlotTokens + Fragment::column(i)];
+          float& weight = scores.at[m][n].x[i];
+          weight = softmax_weight(weight, params.scale, query);
+          if constexpr (V::kDropout) value = kept(m, n, i) ? value * params.dropout.keep_scale : 0;
+          value = score_gradient(weight, value, query);
+          if (V::kDropout && !kept(m, n, i)) weight = 0;
+        });
+        const Rounded weights(scores);
+        const Rounded grad_scores(grad);
+        add_weighted(grad_v, weights, shared.grad_out[stage], first_column);
+        add_weighted(grad_k, grad_scores, shared.q[stage], first_column);
+      });
+
+  // Padded keys are not masked in the loop. They spoil only their own rows, which are zeroed here.
+  const auto finish = [&](auto& gradient, float factor) {
+    gradient.for_each([&](float& value, int m, int, int i) {
+      value = walk.owned_token(m, Fragment::half(i)) >= 0 ? value * factor : 0;
+    });
+  };
+  finish(grad_k, params.scale);
+  finish(grad_v, V::kDropout ? params.dropout.keep_scale : 1);
+  walk.template store_owned<Element>(grad_k, shared.k, grads.grad_k, first_column);
+  walk.template store_owned<Element>(grad_v, shared.v, grads.grad_v, first_column);
+}
+
+}  // namespace
+
+cudaError_t key_value_gradient(const AttentionParams& params, const GradientParams& grads,
+                               const PlanView& plan, cudaStream_t stream) {
+  return with_variant(params, [&](auto variant) {
+    using V = decltype(variant);
+    using Shared = KeyValueGradientShared<V::kDim>;
+    const int64_t blocks = int64_t{params.batch} * Shared::Walker::num_items(params, plan);
+    return launch<Shared>(key_value_gradient_kernel<V>, blocks, ceil_div(V::kDim, kMaxColumns),
+                          stream, params, grads, plan);
+  });
+}
+
+}  // namespace seqweave::kernels::sm80

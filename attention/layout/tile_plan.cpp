@@ -1,0 +1,256 @@
+#include "attention/layout/tile_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+#include <utility>
+
+namespace seqweave::layout {
+namespace {
+
+using kernels::kSlotTokens;
+using kernels::Segment;
+using kernels::Side;
+using kernels::SlotId;
+using kernels::Tokens;
+using kernels::WorkItem;
+
+/// The patterns of the query heads that an item serves.
+using Patterns = std::vector<int>;
+using Slots = std::vector<SlotId>;
+
+/// Streamed blocks that the same owned slots see.
+struct Piece {
+  int run;
+  Interval folded;
+  uint32_t owners;
+};
+
+struct CostedItem {
+  WorkItem item;
+  int64_t streamed_slots;
+};
+
+class Planner {
+ public:
+  Planner(const BlockTable& table, const PlanRequest& request)
+      : table_(table),
+        request_(request),
+        folding_(table.shape().folding()),
+        owned_(request.side == Side::kQueries ? request.queries : request.keys),
+        streamed_(request.side == Side::kQueries ? request.keys : request.queries) {
+    plan_.block_slots = table.shape().block / kSlotTokens;
+    plan_.period = folding_.period();
+  }
+
+  TilePlan build() && {
+    std::map<Patterns, std::vector<CostedItem>> shared_items;
+    std::vector<CostedItem> items;
+    for (int head = 0; head < request_.heads.count_on(request_.side); ++head) {
+      const auto [found, is_new] = shared_items.try_emplace(patterns_of(head));
+      if (is_new) found->second = make_items(found->first);
+      for (CostedItem costed : found->second) {
+        costed.item.head = head;
+        items.push_back(costed);
+      }
+    }
+    schedule(items);
+    return std::move(plan_);
+  }
+
+ private:
+  [[nodiscard]] Patterns patterns_of(int head) const {
+    const Interval heads = request_.heads.query_heads(request_.side, head);
+    Patterns patterns;
+    for (int h = heads.begin; h < heads.end; ++h) {
+      patterns.push_back(table_.pattern(request_.heads.first + h));
+    }
+    return patterns;
+  }
+
+  [[nodiscard]] int block_of(SlotId slot) const { return slot.index / plan_.block_slots; }
+
+  /// The streamed blocks that the layout pairs with an owned slot.
+  BlockSet partners(int pattern, SlotId slot) {
+    if (request_.side == Side::kQueries) return table_.row(pattern, block_of(slot));
+    const auto [found, is_new] = columns_.try_emplace(pattern);
+    if (is_new) found->second = table_.columns(pattern);
+    return found->second[block_of(slot)];
+  }
+
+  /// The union of the lists of `group`, as far as it is held and in reach.
+  std::vector<Piece> merge_lists(int pattern, std::span<const SlotId> group) {
+    toggles_.clear();
+    Interval positions{0, 0};
+    for (size_t n = 0; n < group.size();) {
+      const SlotId first = group[n];
+      uint32_t owners = 0;
+      for (; n < group.size() && block_of(group[n]) == block_of(first); ++n) {
+        owners |= 1U << n;
+        positions = positions.hull(owned_.held(group[n]));
+      }
+      for (const int32_t end : partners(pattern, first)) toggles_.emplace_back(end, owners);
+    }
+    std::ranges::sort(toggles_, {}, &Toggle::first);
+
+    const Interval reach = request_.band.reach(request_.side, positions);
+    std::vector<Piece> pieces;
+    for (int run = 0; run < streamed_.num_runs; ++run) {
+      const Interval blocks =
+          streamed_.positions[run].intersect(reach).in_units(table_.shape().block);
+      uint32_t owners = 0;
+      for (size_t n = 0; n + 1 < toggles_.size(); ++n) {
+        owners ^= toggles_[n].second;
+        if (owners == 0 || toggles_[n].first == toggles_[n + 1].first) continue;
+        const Interval folded = folding_.clip({toggles_[n].first, toggles_[n + 1].first}, blocks);
+        if (folded.size() > 0) pieces.push_back({run, folded, owners});
+      }
+    }
+    return pieces;
+  }
+
+  template <class Visit>
+  void for_each_group(const Slots& order, const Visit& visit) const {
+    const auto size = static_cast<size_t>(request_.owned_slots);
+    for (size_t first = 0; first < order.size(); first += size) {
+      visit(std::span(order).subspan(first, std::min(size, order.size() - first)));
+    }
+  }
+
+  int64_t streamed_blocks(const Patterns& patterns, const Slots& order) {
+    int64_t blocks = 0;
+    for_each_group(order, [&](std::span<const SlotId> group) {
+      for (const int pattern : patterns) {
+        for (const Piece& piece : merge_lists(pattern, group)) blocks += piece.folded.size();
+      }
+    });
+    return blocks;
+  }
+
+  /// Global rows or columns first: those whose lists are several times the geometric mean.
+  Slots long_lists_first(const Patterns& patterns, Slots order) {
+    const auto log_length = [&](SlotId slot) {
+      int64_t blocks = 1;
+      for (const int pattern : patterns) blocks += count_blocks(partners(pattern, slot));
+      return std::log2(static_cast<double>(blocks));
+    };
+    double sum = 0;
+    for (const SlotId slot : order) sum += log_length(slot);
+    const double threshold = sum / static_cast<double>(order.size()) + 2;
+    std::ranges::stable_partition(order, [&](SlotId slot) { return log_length(slot) > threshold; });
+    return order;
+  }
+
+  /// Neighbours in the order share an item, which streams the union of their lists. Tries the
+  /// orders that suit bands, global blocks and strides, and keeps the one that streams least.
+  Slots cheapest_order(Patterns patterns) {
+    std::ranges::sort(patterns);
+    patterns.erase(std::ranges::unique(patterns).begin(), patterns.end());
+
+    const Interval everywhere{0, kernels::kMaxSequenceLength};
+    Slots natural(owned_.num_slots(everywhere));
+    for (size_t n = 0; n < natural.size(); ++n) {
+      natural[n] = owned_.nth_slot(static_cast<int>(n), everywhere);
+    }
+    std::vector<Slots> orders{natural, long_lists_first(patterns, natural)};
+    if (folding_.period() > 1) {
+      std::ranges::stable_sort(natural, {},
+                               [&](SlotId slot) { return folding_.fold(block_of(slot)); });
+      orders.push_back(std::move(natural));
+    }
+    std::vector<int64_t> costs;
+    costs.reserve(orders.size());
+    for (const Slots& order : orders) costs.push_back(streamed_blocks(patterns, order));
+    return std::move(orders[std::ranges::min_element(costs) - costs.begin()]);
+  }
+
+  Interval append_list(int pattern, std::span<const SlotId> group) {
+    std::vector<Piece> pieces = merge_lists(pattern, group);
+    // What every owned slot sees comes first and needs no mask. Like owners stay together, so that
+    // the other warps can skip those steps.
+    std::ranges::stable_sort(pieces, {}, [](const Piece& piece) {
+      return std::pair(-std::popcount(piece.owners), piece.owners);
+    });
+    const auto begin = static_cast<int>(plan_.segments.size());
+    int slots = 0;
+    for (const Piece& piece : pieces) {
+      slots += piece.folded.size() * plan_.block_slots;
+      plan_.segments.push_back({.run = piece.run,
+                                .first_block = folding_.unfold(piece.folded.begin),
+                                .end = slots,
+                                .owners = piece.owners});
+    }
+    return {begin, static_cast<int>(plan_.segments.size())};
+  }
+
+  /// The items of one head, longest first. Heads with the same patterns share them.
+  std::vector<CostedItem> make_items(const Patterns& patterns) {
+    std::vector<CostedItem> items;
+    for_each_group(cheapest_order(patterns), [&](std::span<const SlotId> group) {
+      CostedItem costed{.item = {.head = 0,
+                                 .first_owned = static_cast<int>(plan_.owned.size()),
+                                 .first_list = static_cast<int>(plan_.lists.size())},
+                        .streamed_slots = 0};
+      plan_.owned.insert(plan_.owned.end(), group.begin(), group.end());
+      plan_.owned.resize(costed.item.first_owned + request_.owned_slots, {kernels::kNoRun, 0});
+      for (size_t n = 0; n < patterns.size(); ++n) {
+        const bool repeats = n > 0 && patterns[n] == patterns[n - 1];
+        const Interval list = repeats ? plan_.lists.back() : append_list(patterns[n], group);
+        plan_.lists.push_back(list);
+        if (list.size() > 0) costed.streamed_slots += plan_.segments[list.end - 1].end;
+      }
+      items.push_back(costed);
+    });
+    columns_.clear();
+    std::ranges::stable_sort(items, std::greater{}, &CostedItem::streamed_slots);
+    return items;
+  }
+
+  /// Head by head, so that one head's tensors stay in L2. But a few very long items would then
+  /// start last and run alone, so those of all heads go first.
+  void schedule(std::vector<CostedItem>& items) {
+    constexpr int64_t kLongOverMean = 16;
+    int64_t total = 0;
+    for (const CostedItem& costed : items) total += costed.streamed_slots;
+    std::ranges::stable_partition(items, [&](const CostedItem& costed) {
+      return costed.streamed_slots * std::ssize(items) > kLongOverMean * total;
+    });
+    for (const CostedItem& costed : items) plan_.items.push_back(costed.item);
+  }
+
+  /// A folded index at which these owners' lists begin or end.
+  using Toggle = std::pair<int32_t, uint32_t>;
+
+  const BlockTable& table_;
+  const PlanRequest& request_;
+  Folding folding_;
+  const Tokens& owned_;
+  const Tokens& streamed_;
+  std::map<int, std::vector<std::vector<int32_t>>> columns_;
+  std::vector<Toggle> toggles_;
+  TilePlan plan_;
+};
+
+}  // namespace
+
+TilePlan build_tile_plan(const BlockTable& table, const PlanRequest& request) {
+  return Planner(table, request).build();
+}
+
+std::vector<int64_t> plan_key(const BlockTable& table, const PlanRequest& request) {
+  std::vector<int64_t> key{static_cast<int64_t>(table.hash()),
+                           static_cast<int>(request.side),
+                           request.owned_slots,
+                           request.heads.count,
+                           request.heads.first,
+                           request.heads.group_size,
+                           request.band.before,
+                           request.band.after};
+  for (const Tokens& tokens : {request.queries, request.keys}) {
+    for (const Interval run : tokens.positions) key.insert(key.end(), {run.begin, run.end});
+  }
+  return key;
+}
+
+}  // namespace seqweave::layout

@@ -1,0 +1,45 @@
+// Compiles a block layout, with the static part of the mask, into the work of a kernel.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "attention/kernels/plan_view.h"
+#include "attention/layout/block_table.h"
+
+namespace seqweave::layout {
+
+struct PlanRequest {
+  kernels::Side side;  ///< The side that work items own; they stream the other.
+  int owned_slots;     ///< Slots per item, at most 32.
+  kernels::Heads heads;
+  kernels::Tokens queries;
+  kernels::Tokens keys;
+  kernels::Band band;
+};
+
+/// Every held slot of every head on the owned side belongs to one item. An item's lists hold every
+/// slot that the layout pairs with one of its own, less the blocks out of the band's reach.
+struct TilePlan {
+  std::vector<kernels::WorkItem> items;  ///< In launch order.
+  std::vector<kernels::SlotId> owned;
+  std::vector<Interval> lists;
+  std::vector<kernels::Segment> segments;
+  int block_slots = 0;
+  int period = 0;
+
+  /// The view of the arrays that `place(array)` returns for each of these: a copy on a device, say.
+  template <class Place>
+  [[nodiscard]] kernels::PlanView view(const Place& place) const {
+    return {
+        place(items), place(owned), place(lists), place(segments), static_cast<int>(items.size()),
+        block_slots,  period};
+  }
+};
+
+TilePlan build_tile_plan(const BlockTable& table, const PlanRequest& request);
+
+/// Equal for two calls of `build_tile_plan` only if their plans are.
+std::vector<int64_t> plan_key(const BlockTable& table, const PlanRequest& request);
+
+}  // namespace seqweave::layout

@@ -1,0 +1,59 @@
+#include "attention/problem.h"
+
+#include <utility>
+
+#include "attention/arguments.h"
+#include "support/check.h"
+
+namespace seqweave::attention {
+
+using kernels::Side;
+
+Problem::Problem(at::Tensor query, at::Tensor key, at::Tensor value, const AttentionOptions& given,
+                 Placement where)
+    : q(std::move(query)), k(std::move(key)), v(std::move(value)), placement(std::move(where)) {
+  check_tensors(q, k, v);
+  check_placement(q, k, placement);
+  AttentionOptions options = resolve(given, q, placement.num_heads, placement.sequence_length);
+  require(!needs_seed(options), "dropout needs a dropout_seed");
+  causal = options.causal.value();
+  if (options.window && *options.window < placement.sequence_length) window = *options.window;
+  scale = options.scale.value();
+  dropout = options.dropout.value();
+  layout = std::move(options.layout);
+  key_mask = std::move(options.key_mask);
+  document_ids = std::move(options.document_ids);
+  bias = std::move(options.bias);
+  dropout_seed = std::move(options.dropout_seed);
+  kernel = options.kernel.value_or(Kernel::kAuto);
+}
+
+kernels::Heads Problem::heads() const {
+  return {.count = static_cast<int>(q.size(2)),
+          .first = static_cast<int>(placement.first_head),
+          .group_size = static_cast<int>(placement.group_size)};
+}
+
+kernels::Tokens Problem::tokens(Side side) const {
+  kernels::Tokens tokens{};
+  for (const TokenRun& run :
+       side == Side::kQueries ? placement.query_positions : placement.key_positions) {
+    tokens.append({static_cast<int>(run.first), static_cast<int>(run.first + run.length)});
+  }
+  return tokens;
+}
+
+layout::PlanRequest Problem::plan_request(Side side, int owned_slots) const {
+  return {.side = side,
+          .owned_slots = owned_slots,
+          .heads = heads(),
+          .queries = tokens(Side::kQueries),
+          .keys = tokens(Side::kKeys),
+          .band = band()};
+}
+
+at::Tensor Problem::document_numbers() const {
+  return document_ids.ne(document_ids.roll(1, 1)).cumsum(1);
+}
+
+}  // namespace seqweave::attention

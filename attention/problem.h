@@ -1,0 +1,54 @@
+// One checked call of a built-in attention, as its kernels see it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "attention/kernels/plan_view.h"
+#include "attention/layout/tile_plan.h"
+#include "seqweave/options.h"
+
+namespace seqweave::attention {
+
+struct Problem {
+  /// Checks the arguments. If there is dropout, the options must hold its seed.
+  Problem(at::Tensor query, at::Tensor key, at::Tensor value, const AttentionOptions& given,
+          Placement where);
+
+  at::Tensor q, k, v;
+  Placement placement;
+  bool causal = false;
+  int64_t window = 0;  ///< 0 for none, also where it is too long to hide anything.
+  double scale = 0;
+  double dropout = 0;
+  std::optional<BlockLayout> layout;
+  at::Tensor key_mask, document_ids, bias, dropout_seed;
+  Kernel kernel = Kernel::kAuto;
+
+  [[nodiscard]] kernels::Band band() const { return kernels::Band::of(causal, window); }
+  [[nodiscard]] kernels::Heads heads() const;
+  [[nodiscard]] kernels::Tokens tokens(kernels::Side side) const;
+  [[nodiscard]] layout::PlanRequest plan_request(kernels::Side side, int owned_slots) const;
+
+  /// Int64 [batch, sequence length] that rises by one with each new document.
+  [[nodiscard]] at::Tensor document_numbers() const;
+};
+
+struct ForwardResult {
+  at::Tensor out;
+  at::Tensor lse;  ///< [batch, heads, queries] in float32 or wider; -inf for a query with no key.
+};
+
+struct Gradients {
+  at::Tensor q, k, v;
+  at::Tensor bias{};  ///< Only if asked for.
+};
+
+/// What backward takes beside the problem.
+struct BackwardInputs {
+  at::Tensor grad_out;
+  ForwardResult forward;
+  bool wants_bias_gradient = false;
+};
+
+}  // namespace seqweave::attention

@@ -1,0 +1,354 @@
+// Checks and times the portable kernels without torch, so that it builds in seconds while tuning.
+//
+//   kernel_harness check   small problems against float64 on the host; fit for compute-sanitizer
+//   kernel_harness time    each pass at 32K tokens, 16 heads
+#include <cuda_bf16.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <optional>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "attention/kernels/dropout.h"
+#include "attention/kernels/sm80/portable.h"
+#include "attention/layout/modes.h"
+#include "attention/layout/tile_plan.h"
+
+namespace {
+
+using namespace seqweave;
+using namespace seqweave::kernels;
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+struct Case {
+  std::string name;
+  int tokens;
+  int heads;
+  int group_size;
+  int dim;
+  bool causal = false;
+  std::optional<SparsityConfig> sparsity{};
+  int window = 0;
+  bool ragged = false;  ///< Packed documents and key padding.
+  float dropout = 0;
+};
+
+class Problem {
+ public:
+  explicit Problem(const Case& c) : case_(c) {
+    params_ = {.dtype = DataType::kBfloat16,
+               .batch = 1,
+               .head_dim = c.dim,
+               .scale = 1 / std::sqrt(static_cast<float>(c.dim)),
+               .heads = {c.heads, 0, c.group_size}};
+    Mask& mask = params_.mask;
+    mask.queries.append({0, c.tokens});
+    mask.keys = mask.queries;
+    mask.band = Band::of(c.causal, c.window);
+    mask.sequence_length = c.tokens;
+    if (c.ragged) {
+      for (int t = 0; t < c.tokens; ++t) {
+        documents_.push_back({t / 150 * 150, std::min(t / 150 * 150 + 150, c.tokens)});
+        real_keys_.push_back(t % 150 > 20 && t % 7 != 0);
+      }
+      mask.documents = upload(documents_);
+      mask.key_mask = reinterpret_cast<bool*>(upload(real_keys_));
+    }
+    if (c.dropout > 0) {
+      params_.dropout = {upload(std::vector<int64_t>{kSeed}), dropout::threshold(c.dropout),
+                         1 / (1 - c.dropout), 0};
+    }
+    const int kv_heads = c.heads / c.group_size;
+    params_.q = tensor(c.heads, true);
+    params_.k = tensor(kv_heads, true);
+    params_.v = tensor(kv_heads, true);
+    params_.out = tensor(c.heads, false);
+    params_.lse = upload(std::vector<float>(size_t(c.heads) * c.tokens, NAN));
+    grads_ = {tensor(c.heads, true), tensor(c.heads, false), tensor(kv_heads, false),
+              tensor(kv_heads, false),
+              upload(std::vector<RowStatistics>(size_t(c.heads) * c.tokens, {NAN, NAN}))};
+    if (c.sparsity) make_plans();
+  }
+
+  void run(Pass pass) const {
+    const PlanView& plan = plans_[static_cast<int>(pass)];
+    if (pass == Pass::kForward) return check(sm80::forward(params_, plan, nullptr));
+    if (pass == Pass::kKeyValueGradient) {
+      return check(sm80::key_value_gradient(params_, grads_, plan, nullptr));
+    }
+    check(sm80::row_statistics(params_, grads_, nullptr));
+    check(sm80::query_gradient(params_, grads_, plan, nullptr));
+  }
+
+  double plan_milliseconds() const { return plan_milliseconds_; }
+
+  /// Calls `visit(keys)` for the ranges of keys that layout and band give a query.
+  template <class Visit>
+  void for_each_key_range(int head, int query, const Visit& visit) const {
+    const Interval reach =
+        params_.mask.band.reach(Side::kQueries, {query, query + 1}).intersect({0, case_.tokens});
+    if (!table_) return visit(reach);
+    const int block = table_->shape().block;
+    table_->for_each_block(table_->pattern(head), query / block, [&](int column) {
+      visit(reach.intersect({column * block, (column + 1) * block}));
+    });
+  }
+
+  double attended_pairs() const {
+    const int patterns = table_ ? table_->shape().num_patterns : 1;
+    double pairs = 0;
+    for (int head = 0; head < patterns; ++head) {
+      for (int query = 0; query < case_.tokens; ++query) {
+        for_each_key_range(head, query, [&](Interval keys) { pairs += keys.size(); });
+      }
+    }
+    return pairs * case_.heads / patterns;
+  }
+
+  /// The largest relative error of out, dq, dk and dv; NaN if an element is unwritten.
+  double error() const {
+    const Values q = download(params_.q), k = download(params_.k), v = download(params_.v);
+    const Values grad_out = download(grads_.grad_out);
+    Values out(q.size()), dq(q.size()), dk(k.size()), dv(k.size());
+    const int dim = case_.dim;
+    const auto dot = [&](const double* a, const double* b) {
+      return std::inner_product(a, a + dim, b, 0.0);
+    };
+    const auto add = [&](double* to, double factor, const double* from) {
+      for (int d = 0; d < dim; ++d) to[d] += factor * from[d];
+    };
+    for (int row = 0; row < case_.tokens * case_.heads; ++row) {
+      const int query = row / case_.heads, head = row % case_.heads, i = row * dim;
+      const auto at = [&](int key) {
+        return key * params_.k.token_stride + head / case_.group_size * dim;
+      };
+      const auto score = [&](int key) { return std::exp(dot(&q[i], &k[at(key)]) * params_.scale); };
+      const std::vector<int> keys = visible_keys(head, query);
+      double sum = 0;
+      for (int key : keys) sum += score(key);
+      for (int key : keys) add(&out[i], score(key) / sum * gain(head, query, key), &v[at(key)]);
+      for (int key : keys) {
+        const double weight = score(key) / sum, kept = gain(head, query, key);
+        const double grad = kept * dot(&grad_out[i], &v[at(key)]) - dot(&grad_out[i], &out[i]);
+        add(&dq[i], weight * grad * params_.scale, &k[at(key)]);
+        add(&dk[at(key)], weight * grad * params_.scale, &q[i]);
+        add(&dv[at(key)], weight * kept, &grad_out[i]);
+      }
+    }
+    double worst = 0;
+    for (const auto& [view, expected] : {std::pair{params_.out, &out},
+                                         {grads_.grad_q, &dq},
+                                         {grads_.grad_k, &dk},
+                                         {grads_.grad_v, &dv}}) {
+      const Values actual = download(view);
+      double difference = 0, norm = 0;
+      for (size_t n = 0; n < actual.size(); ++n) {
+        difference += std::pow(actual[n] - (*expected)[n], 2);
+        norm += std::pow((*expected)[n], 2);
+      }
+      if (std::isnan(difference)) return NAN;
+      worst = std::max(worst, std::sqrt(difference / norm));
+    }
+    return worst;
+  }
+
+ private:
+  using Values = std::vector<double>;
+  static constexpr int64_t kSeed = 0x123456789abcdef;
+
+  template <class T>
+  T* upload(const std::vector<T>& values) {
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, values.size() * sizeof(T)));
+    allocations_.emplace_back(memory, cudaFree);
+    check(cudaMemcpy(memory, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
+    return static_cast<T*>(memory);
+  }
+
+  /// Random for an input, NaN for an output.
+  TensorView tensor(int heads, bool is_input) {
+    std::vector<__nv_bfloat16> values(size_t(case_.tokens) * heads * case_.dim, NAN);
+    // Drawing every element of a large tensor would take longer than the benchmark.
+    constexpr size_t kDistinct = 1000003;
+    std::normal_distribution<float> normal;
+    for (size_t n = 0; is_input && n < values.size(); ++n) {
+      values[n] = n < kDistinct ? __nv_bfloat16(normal(random_)) : values[n - kDistinct];
+    }
+    return {reinterpret_cast<uint16_t*>(upload(values)), 0, case_.dim, heads * case_.dim};
+  }
+
+  Values download(const TensorView& view) const {
+    std::vector<__nv_bfloat16> values(size_t(case_.tokens) * view.token_stride);
+    check(cudaMemcpy(values.data(), view.data, values.size() * 2, cudaMemcpyDeviceToHost));
+    Values wide;
+    for (const __nv_bfloat16 value : values) wide.push_back(static_cast<float>(value));
+    return wide;
+  }
+
+  void make_plans() {
+    const auto start = std::chrono::steady_clock::now();
+    words_ = layout::encode_mode(*case_.sparsity, case_.heads, case_.tokens);
+    table_.emplace(words_);
+    std::vector<layout::TilePlan> plans;
+    for (Pass pass : kPasses) {
+      plans.push_back(layout::build_tile_plan(
+          *table_, {owned_side(pass), sm80::owned_slots(pass, case_.dim), params_.heads,
+                    params_.mask.queries, params_.mask.keys, params_.mask.band}));
+    }
+    plan_milliseconds_ =
+        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+    for (size_t n = 0; n < plans.size(); ++n) {
+      plans_[n] = plans[n].view([&](const auto& array) { return upload(array); });
+    }
+  }
+
+  std::vector<int> visible_keys(int head, int query) const {
+    std::vector<int> keys;
+    for_each_key_range(head, query, [&](Interval range) {
+      for (int key = range.begin; key < range.end; ++key) {
+        if (!case_.ragged || (real_keys_[key] && documents_[query].contains(key))) {
+          keys.push_back(key);
+        }
+      }
+    });
+    return keys;
+  }
+
+  double gain(uint32_t head, uint32_t query, uint32_t key) const {
+    if (case_.dropout == 0) return 1;
+    const auto token_key = [&](Side side, uint32_t position) {
+      return dropout::token_key(
+          dropout::stream<uint32_t>(side, kSeed & dropout::kLow32, kSeed >> 32, 0, head), position);
+    };
+    const uint32_t draw =
+        dropout::draw(token_key(Side::kQueries, query), token_key(Side::kKeys, key));
+    return draw >= params_.dropout.threshold ? params_.dropout.keep_scale : 0;
+  }
+
+ public:
+  static constexpr Pass kPasses[] = {Pass::kForward, Pass::kQueryGradient, Pass::kKeyValueGradient};
+
+ private:
+  Case case_;
+  std::mt19937 random_;
+  std::vector<std::shared_ptr<void>> allocations_;
+  std::vector<Interval> documents_;
+  std::vector<uint8_t> real_keys_;
+  std::vector<int32_t> words_;
+  std::optional<layout::BlockTable> table_;
+  AttentionParams params_{};
+  GradientParams grads_{};
+  PlanView plans_[3]{};
+  double plan_milliseconds_ = 0;
+};
+
+SparsityConfig fixed(int block) {
+  return {.block = block};
+}
+
+SparsityConfig per_head_causal() {
+  return {.different_layout_per_head = true,
+          .unidirectional = true,
+          .num_local_blocks = 8,
+          .num_different_global_patterns = 8};
+}
+
+SparsityConfig bigbird(int block) {
+  return {.mode = SparsityMode::kBigBird, .block = block, .num_random_blocks = 3};
+}
+
+int check_all() {
+  // bf16 operands give about 3e-3.
+  constexpr double kTolerance = 6e-3;
+  int failures = 0;
+  for (const int dim : {40, 64, 128, 208, 256}) {
+    for (const Case& c : {
+             Case{"full", 201, 2, 1, dim},
+             Case{"causal, dropout", 333, 2, 2, dim, true, {}, 0, false, 0.25F},
+             Case{"window, documents, padding", 410, 2, 2, dim, false, {}, 70, true},
+             Case{"fixed 16", 403, 1, 1, dim, false, fixed(16)},
+             Case{"per-head, GQA", 1100, 4, 2, dim, true, per_head_causal()},
+             Case{"bigbird 48, long lists", 2300, 1, 1, dim, false, bigbird(48)},
+             Case{"all at once", 500, 2, 2, dim, true, bigbird(32), 100, true, 0.1F},
+         }) {
+      const Problem problem(c);
+      for (Pass pass : Problem::kPasses) problem.run(pass);
+      const double error = problem.error();
+      const bool ok = error < kTolerance;
+      std::printf("%-4s dim %3d  %-28s %.1e\n", ok ? "ok" : "FAIL", dim, c.name.c_str(), error);
+      failures += ok ? 0 : 1;
+    }
+  }
+  return failures == 0 ? 0 : 1;
+}
+
+float median_milliseconds(const std::function<void()>& run) {
+  cudaEvent_t start, stop;
+  check(cudaEventCreate(&start));
+  check(cudaEventCreate(&stop));
+  std::vector<float> times(7);
+  run();
+  for (float& time : times) {
+    check(cudaEventRecord(start));
+    run();
+    check(cudaEventRecord(stop));
+    check(cudaEventSynchronize(stop));
+    check(cudaEventElapsedTime(&time, start, stop));
+  }
+  check(cudaEventDestroy(start));
+  check(cudaEventDestroy(stop));
+  std::sort(times.begin(), times.end());
+  return times[times.size() / 2];
+}
+
+int time_all() {
+  constexpr int kTokens = 32768;
+  std::printf("%-16s %8s %8s %8s %8s %8s\n", "ms", "plan", "forward", "dq", "dk dv", "TFLOP/s");
+  for (const Case& c : {
+           Case{"causal", kTokens, 16, 1, 128, true},
+           Case{"fixed 64", kTokens, 16, 1, 128, false, fixed(64)},
+           Case{"fixed 16", kTokens, 16, 1, 128, false, fixed(16)},
+           Case{"per-head causal", kTokens, 16, 1, 128, true, per_head_causal()},
+           Case{"bigbird 64", kTokens, 16, 1, 128, false, bigbird(64)},
+           Case{"fixed 64, d 64", kTokens, 16, 1, 64, false, fixed(64)},
+           Case{"fixed 64, d 256", kTokens, 4, 1, 256, false, fixed(64)},
+       }) {
+    const Problem problem(c);
+    std::printf("%-16s %8.1f", c.name.c_str(), problem.plan_milliseconds());
+    double total = 0;
+    for (Pass pass : Problem::kPasses) {
+      const float time = median_milliseconds([&] { problem.run(pass); });
+      std::printf(" %8.2f", time);
+      total += time;
+    }
+    std::printf(" %8.0f\n", 3.5 * 4 * c.dim * problem.attended_pairs() / total * 1e-9);
+  }
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string command = argc == 2 ? argv[1] : "";
+  try {
+    if (command == "check") return check_all();
+    if (command == "time") return time_all();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kernel_harness: %s\n", error.what());
+    return 1;
+  }
+  std::fputs("usage: kernel_harness check|time\n", stderr);
+  return 2;
+}

@@ -1,0 +1,72 @@
+# Decides whether this build has CUDA and NCCL, and for which GPUs.
+# Sets seqweave_with_cuda, seqweave_with_nccl and seqweave_architectures.
+
+set(seqweave_with_cuda OFF)
+set(seqweave_with_nccl OFF)
+if(SEQWEAVE_CUDA STREQUAL "AUTO" OR SEQWEAVE_CUDA)
+  find_package(CUDAToolkit 12 QUIET)
+  if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_FOUND AND LibTorch_HAS_CUDA)
+    set(seqweave_with_cuda ON)
+  elseif(NOT SEQWEAVE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "SEQWEAVE_CUDA needs nvcc 12 or later and a LibTorch built with CUDA.")
+  endif()
+endif()
+if(NOT seqweave_with_cuda)
+  return()
+endif()
+
+if(SEQWEAVE_CUDA_ARCHITECTURES STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listing ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${listing}")
+  string(REPLACE "." "" wanted "${wanted}")
+endif()
+execute_process(COMMAND "${CUDAToolkit_NVCC_EXECUTABLE}" --list-gpu-code OUTPUT_VARIABLE listing)
+string(REGEX MATCHALL "[0-9]+" supported "${listing}")
+list(FILTER supported INCLUDE REGEX "^([89].|1..)$")
+
+if(SEQWEAVE_CUDA_ARCHITECTURES STREQUAL "all")
+  list(TRANSFORM supported APPEND "-real" OUTPUT_VARIABLE seqweave_architectures)
+  list(APPEND seqweave_architectures 80-virtual)
+elseif(SEQWEAVE_CUDA_ARCHITECTURES STREQUAL "native")
+  set(seqweave_architectures)
+  foreach(architecture IN LISTS wanted)
+    if(architecture IN_LIST supported)
+      list(APPEND seqweave_architectures ${architecture}-real)
+    else()
+      list(APPEND seqweave_architectures 80)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES seqweave_architectures)
+  # On a login node, say: machine code for Ampere and Ada, and PTX for any later GPU.
+  if(NOT seqweave_architectures)
+    set(seqweave_architectures 80)
+  endif()
+else()
+  set(seqweave_architectures ${SEQWEAVE_CUDA_ARCHITECTURES})
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}")
+endif()
+set(CMAKE_CUDA_ARCHITECTURES ${seqweave_architectures})
+set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+enable_language(CUDA)
+# CMake before 3.25.2 does not know that nvcc has C++20.
+if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+
+if(LibTorch_HAS_NCCL)
+  # c10d's classes hold NCCL's structs, so prefer the header that came with this PyTorch.
+  find_path(SEQWEAVE_NCCL_INCLUDE_DIR nccl.h
+    HINTS "${LibTorch_ROOT_DIR}/../nvidia/nccl/include" "${LibTorch_ROOT_DIR}/include"
+    PATHS ${CUDAToolkit_INCLUDE_DIRS})
+  if(SEQWEAVE_NCCL_INCLUDE_DIR)
+    set(seqweave_with_nccl ON)
+  else()
+    message(WARNING "nccl.h was not found, so this build cannot exchange GPU tensors. "
+      "Set SEQWEAVE_NCCL_INCLUDE_DIR.")
+  endif()
+endif()

@@ -1,0 +1,103 @@
+#include "comm/agreement.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <array>
+#include <sstream>
+
+#include "support/check.h"
+#include "support/hash.h"
+
+namespace seqweave::comm {
+namespace {
+
+enum class Outcome : int64_t { kReady, kFailed, kBadConfig };
+
+struct Summary {
+  Outcome outcome;
+  uint64_t terms_hash;
+  int64_t tokens;
+};
+
+/// Each rank's text. Only a failing call pays for this second exchange.
+std::vector<std::string> gather_text(const Communicator& group, const std::string& own) {
+  std::array<char, 2048> buffer{};
+  own.copy(buffer.data(), buffer.size() - 1);
+  std::vector<std::string> texts;
+  for (const auto& text : group.all_gather_host(buffer)) texts.emplace_back(text.data());
+  return texts;
+}
+
+[[noreturn]] void raise_failure(std::string_view operation, const std::vector<Summary>& summaries,
+                                size_t rank, const std::vector<std::string>& texts) {
+  const bool everywhere = std::ranges::count(texts, texts[rank]) == std::ssize(texts);
+  const std::string message = everywhere ? texts[rank]
+                                         : fmt::format("{} failed on rank {} of {}: {}", operation,
+                                                       rank, texts.size(), texts[rank]);
+  if (summaries[rank].outcome == Outcome::kBadConfig) throw ConfigError(message);
+  throw Error(message);
+}
+
+[[noreturn]] void raise_difference(std::string_view operation, size_t rank,
+                                   const std::vector<std::string>& texts) {
+  std::istringstream first(texts.front());
+  std::istringstream other(texts[rank]);
+  for (std::string a, b; std::getline(first, a) && std::getline(other, b);) {
+    if (a == b) continue;
+    const size_t tab = a.find('\t');
+    fail("the ranks disagree on {}: rank 0 has {}, rank {} has {}", a.substr(0, tab),
+         a.substr(tab + 1), rank, b.substr(b.find('\t') + 1));
+  }
+  fail("ranks 0 and {} disagree on the arguments of {}", rank, operation);
+}
+
+}  // namespace
+
+std::vector<int64_t> agree(const Communicator& group, std::string_view operation,
+                           const std::function<void(Proposal&)>& propose) {
+  Proposal proposal;
+  if (group.size() == 1) {
+    propose(proposal);
+    return {proposal.tokens};
+  }
+
+  proposal.add("the operation", operation);
+  Outcome outcome = Outcome::kFailed;
+  std::string text;
+  try {
+    propose(proposal);
+    outcome = Outcome::kReady;
+    text = proposal.terms();
+  } catch (const ConfigError& error) {
+    outcome = Outcome::kBadConfig;
+    text = error.what();
+  } catch (const c10::Error& error) {
+    text = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    text = error.what();
+  } catch (...) {
+    text = "an exception that is not a std::exception";
+  }
+
+  const std::vector<Summary> summaries = group.all_gather_host(
+      Summary{.outcome = outcome, .terms_hash = Hash(text).value(), .tokens = proposal.tokens});
+  const auto first_rank_that = [&](const auto& predicate) {
+    return static_cast<size_t>(std::ranges::find_if(summaries, predicate) - summaries.begin());
+  };
+  const size_t failed =
+      first_rank_that([](const Summary& rank) { return rank.outcome != Outcome::kReady; });
+  if (failed < summaries.size()) {
+    raise_failure(operation, summaries, failed, gather_text(group, text));
+  }
+  const size_t different = first_rank_that(
+      [&](const Summary& rank) { return rank.terms_hash != summaries.front().terms_hash; });
+  if (different < summaries.size())
+    raise_difference(operation, different, gather_text(group, text));
+
+  std::vector<int64_t> tokens(summaries.size());
+  std::ranges::transform(summaries, tokens.begin(), &Summary::tokens);
+  return tokens;
+}
+
+}  // namespace seqweave::comm

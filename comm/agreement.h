@@ -1,0 +1,42 @@
+// Turns one rank's failure, or a difference between ranks, into the same error on all of them.
+#pragma once
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "seqweave/communicator.h"
+
+namespace seqweave::comm {
+
+/// What a rank is about to do.
+class Proposal {
+ public:
+  /// Adds a term that must be the same on every rank.
+  template <class Value>
+  void add(std::string_view name, const Value& value) {
+    fmt::format_to(std::back_inserter(terms_), "{}\t{}\n", name, value);
+  }
+
+  [[nodiscard]] const std::string& terms() const { return terms_; }
+
+  /// May differ between ranks.
+  int64_t tokens = 0;
+
+ private:
+  std::string terms_;
+};
+
+/// Runs `propose` and compares the result with the other ranks' in one small host exchange. Throws
+/// on every rank if it threw on any, or if the operation or a term differs. Returns each rank's
+/// tokens.
+std::vector<int64_t> agree(const Communicator& group, std::string_view operation,
+                           const std::function<void(Proposal&)>& propose);
+
+}  // namespace seqweave::comm

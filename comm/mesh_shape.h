@@ -1,0 +1,18 @@
+#pragma once
+
+#include "seqweave/config.h"
+
+namespace seqweave::comm {
+
+struct MeshShape {
+  int data;
+  int sequence;
+  int model;
+
+  bool operator==(const MeshShape&) const = default;
+};
+
+/// Throws a ConfigError if the config's sizes do not fit the number of ranks.
+MeshShape mesh_shape(const Config& config, int ranks);
+
+}  // namespace seqweave::comm

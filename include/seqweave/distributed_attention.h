@@ -1,0 +1,66 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "seqweave/attention.h"
+#include "seqweave/heads.h"
+#include "seqweave/mesh.h"
+#include "seqweave/sharding.h"
+
+namespace seqweave {
+
+namespace detail {
+class Layer;
+}
+
+struct DistributedAttentionOptions {
+  /// Of the whole model. The layer divides them between the ranks.
+  int64_t num_heads = 0;
+  /// Unset means `num_heads`.
+  std::optional<int64_t> num_kv_heads{};
+  /// Whether q, k, v and the output are [tokens, batch, heads, dim] instead.
+  bool sequence_first = false;
+};
+
+/// Attention over a sequence that is split between the ranks of the mesh's sequence group.
+///
+/// Forward and backward are collective: every rank calls both, even one that holds no tokens. A bad
+/// argument on any rank throws an Error on all of them. In eval mode there is no dropout.
+class DistributedAttentionImpl : public torch::nn::Module {
+ public:
+  DistributedAttentionImpl(const Mesh& mesh, const DistributedAttentionOptions& options,
+                           const LocalAttention& attention = flash_attention());
+
+  /// q, k and v are [batch, this rank's tokens, `local_heads()`, dim]; the output is like q, and
+  /// contiguous. Shards follow each other in rank order and may have any lengths.
+  at::Tensor forward(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     const AttentionOptions& options = {});
+
+  /// The same for shards from `shard_batch`, with that batch's padding and documents.
+  at::Tensor forward(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     const AttentionOptions& options, const Sharding& sharding);
+
+  /// The heads that this rank's projections must produce: all of them without model parallelism.
+  [[nodiscard]] HeadShare local_heads() const;
+
+ private:
+  std::shared_ptr<const detail::Layer> layer_;
+};
+
+class DistributedAttention : public torch::nn::ModuleHolder<DistributedAttentionImpl> {
+ public:
+  using ModuleHolder::ModuleHolder;
+
+  // Spelled out because the inherited constructor cannot take braces.
+  DistributedAttention(const Mesh& mesh, const DistributedAttentionOptions& options,
+                       const LocalAttention& attention = flash_attention())
+      : ModuleHolder(std::make_shared<DistributedAttentionImpl>(mesh, options, attention)) {}
+};
+
+}  // namespace seqweave

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "seqweave/block_layout.h"
+#include "seqweave/kernel.h"
+#include "seqweave/sparsity.h"
+
+namespace seqweave {
+
+using Extra = std::variant<bool, int64_t, double, std::string, std::vector<double>, at::Tensor>;
+
+/// The options of one call. What is unset comes from the attention's defaults.
+///
+/// All masks intersect, and a query that sees no key gives zeros. Tensors here describe the whole
+/// sequence and all of the model's heads, never one rank's share, and live on the inputs' device.
+struct AttentionOptions {
+  /// Unset means causal for a unidirectional layout, and full otherwise.
+  std::optional<bool> causal{};
+  /// Multiplies the scores. Unset means 1 / sqrt(head dim).
+  std::optional<double> scale{};
+  /// Query i sees key j only if |i - j| < window.
+  std::optional<int64_t> window{};
+  /// The probability of dropping a weight, below 1.
+  std::optional<double> dropout{};
+  /// A layout for this length. Give this or `sparsity`, not both.
+  std::optional<BlockLayout> layout{};
+  /// A pattern from which the layout is built for each length.
+  std::optional<SparsityConfig> sparsity{};
+  /// Bool [batch, tokens]: true for a real key, false for padding.
+  at::Tensor key_mask{};
+  /// Integer [batch, tokens]. A run of equal ids is a document, whose tokens see only each other.
+  at::Tensor document_ids{};
+  /// Added to the scaled scores: [batch, heads, tokens, tokens], where any size may be 1.
+  at::Tensor bias{};
+  /// One int64, the same on every rank. Unset, it is drawn from PyTorch's generator.
+  at::Tensor dropout_seed{};
+  /// Forces a kernel. It is an error if that kernel cannot honour the other options.
+  std::optional<Kernel> kernel{};
+  /// Passed to a plug-in untouched. The built-in attentions refuse any.
+  std::map<std::string, Extra> extras{};
+};
+
+/// Consecutive positions of the whole sequence.
+struct TokenRun {
+  int64_t first = 0;
+  int64_t length = 0;
+
+  bool operator==(const TokenRun&) const = default;
+};
+
+/// Where the tensors of a local attention lie in the whole problem. Index anything that is per
+/// head, per sample or per position through it, and the result will not depend on the mesh.
+struct Placement {
+  int64_t num_heads = 0;   ///< Query heads of the whole model.
+  int64_t first_head = 0;  ///< The tensors hold consecutive heads from this one on.
+  int64_t group_size = 1;  ///< Query heads per KV head.
+  int64_t first_sample = 0;
+  int64_t sequence_length = 0;
+  /// The positions of the tensors' tokens, in rising order.
+  std::vector<TokenRun> query_positions{};
+  std::vector<TokenRun> key_positions{};
+
+  /// The model's index of a local query head.
+  [[nodiscard]] int64_t head(int64_t local_head) const { return first_head + local_head; }
+  /// The local KV head that a local query head uses.
+  [[nodiscard]] int64_t kv_head(int64_t local_head) const {
+    return head(local_head) / group_size - first_head / group_size;
+  }
+};
+
+}  // namespace seqweave

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "seqweave/mesh.h"
+
+namespace seqweave {
+
+/// The labels other than kIgnoredLabel on all data and sequence ranks: an int64 on their device.
+at::Tensor count_valid_tokens(const Mesh& mesh, const at::Tensor& labels);
+
+/// The cross-entropy of [..., vocabulary] logits, averaged over the valid tokens of all data and
+/// sequence ranks; zero if there are none. Every rank gets that value, and in backward its own
+/// tokens' share of the gradient, which `reduce_gradients` completes.
+///
+/// With gradient accumulation, pass the count over all of the step's batches as `valid_tokens`.
+at::Tensor token_weighted_loss(const Mesh& mesh, const at::Tensor& logits, const at::Tensor& labels,
+                               const at::Tensor& valid_tokens = {});
+
+/// Sums the parameters' gradients over the data and sequence ranks, in float32 or wider. Call it
+/// once per optimiser step. A gradient that only some ranks have counts as zero on the others.
+void reduce_gradients(const Mesh& mesh, at::TensorList parameters);
+
+}  // namespace seqweave

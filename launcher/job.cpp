@@ -1,0 +1,167 @@
+#include "launcher/job.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/Exception.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "launcher/gpu.h"
+#include "support/check.h"
+
+namespace seqweave::launcher {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a failed rank waits to learn whether all ranks failed.
+constexpr auto kFailureWait = 5s;
+
+struct Outcome {
+  int status;
+  std::string error;  ///< Empty unless an exception ended the body.
+};
+
+Outcome attempt(const std::function<int()>& body) {
+  try {
+    return {.status = body(), .error = {}};
+  } catch (const ConfigError& error) {
+    return {.status = kUsageFailure, .error = error.what()};
+  } catch (const c10::Error& error) {
+    return {.status = kRunTimeFailure, .error = error.what_without_backtrace()};
+  } catch (const std::exception& error) {
+    return {.status = kRunTimeFailure, .error = error.what()};
+  }
+}
+
+void print_error(const std::string& message) {
+  fmt::print(stderr, "seqweave: error: {}\n", message);
+}
+
+bool completes_in_time(MPI_Request& request) {
+  const auto deadline = std::chrono::steady_clock::now() + kFailureWait;
+  int done = 0;
+  while (MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(1ms);
+  }
+  return done != 0;
+}
+
+/// Whether no lower rank has failed too. Only failed ranks call it, so it cannot be a collective.
+bool is_first_to_fail(MPI_Comm failures, int rank, int size) {
+  for (int later = rank + 1; later < size; ++later) {
+    MPI_Request notice = MPI_REQUEST_NULL;
+    MPI_Isend(nullptr, 0, MPI_BYTE, later, 0, failures, &notice);
+    MPI_Request_free(&notice);
+  }
+  MPI_Request earlier = MPI_REQUEST_NULL;
+  MPI_Irecv(nullptr, 0, MPI_BYTE, MPI_ANY_SOURCE, 0, failures, &earlier);
+  return !completes_in_time(earlier);
+}
+
+/// PyTorch would start a thread per core in every rank.
+void share_cores(int node_size) {
+  if (std::getenv("OMP_NUM_THREADS") != nullptr) return;
+  int cores = static_cast<int>(std::thread::hardware_concurrency()) / node_size;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    cores = std::min(cores, CPU_COUNT(&allowed));
+  }
+  at::set_num_threads(std::clamp(cores, 1, at::get_num_threads()));
+}
+
+void set_unless_given(const char* variable, const std::string& value) {
+  setenv(variable, value.c_str(), /*overwrite=*/0);
+}
+
+}  // namespace
+
+bool was_launched() {
+  return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"},
+                             [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+int run_alone(const std::function<int()>& body) {
+  const Outcome outcome = attempt(body);
+  if (!outcome.error.empty()) print_error(outcome.error);
+  return outcome.status;
+}
+
+Job::Job() {
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+  MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  MPI_Comm_dup(MPI_COMM_WORLD, &failures_);
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node_);
+  MPI_Comm_rank(node_, &node_rank_);
+  MPI_Comm_size(node_, &node_size_);
+}
+
+Job::~Job() {
+  MPI_Comm_free(&node_);
+  MPI_Comm_free(&failures_);
+  MPI_Finalize();
+}
+
+c10::Device Job::choose_device() const {
+  share_cores(node_size_);
+  const int gpus = gpu::count();
+  const int has_gpu = gpus > 0 ? 1 : 0;
+  int ranks_with_gpu = 0;
+  MPI_Allreduce(&has_gpu, &ranks_with_gpu, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+  if (ranks_with_gpu == 0) return c10::kCPU;
+  require(ranks_with_gpu == size_, "only {} of the {} ranks see a GPU", ranks_with_gpu, size_);
+  // A scheduler may show each rank only its own GPU, as index 0.
+  const int index = node_rank_ % gpus;
+  gpu::make_current(index);
+  allow_shared_gpus();
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+// NCCL refuses two ranks on one GPU of one host, so each rank poses as a host of its own.
+void Job::allow_shared_gpus() const {
+  const gpu::Uuid own = gpu::uuid();
+  std::vector<gpu::Uuid> all(size_);
+  MPI_Allgather(own.data(), sizeof own, MPI_BYTE, all.data(), sizeof own, MPI_BYTE, MPI_COMM_WORLD);
+  const size_t distinct = std::set(all.begin(), all.end()).size();
+  if (distinct == all.size()) return;
+  require(node_size_ == size_,
+          "{} ranks on several nodes have only {} GPUs; start one rank per GPU", size_, distinct);
+  set_unless_given("NCCL_HOSTID", fmt::format("seqweave-rank-{}", rank_));
+  set_unless_given("NCCL_SOCKET_IFNAME", "lo");
+  set_unless_given("NCCL_IB_DISABLE", "1");
+  if (rank_ != 0) return;
+  fmt::print(stderr,
+             "seqweave: warning: {} ranks share {} GPU{}. This is for testing: results are right, "
+             "but NCCL goes through sockets and is slow.\n",
+             size_, distinct, distinct == 1 ? "" : "s");
+}
+
+int Job::run(const std::function<int()>& body) const {
+  const Outcome outcome = attempt(body);
+  if (outcome.error.empty()) return outcome.status;
+
+  MPI_Request all_failed = MPI_REQUEST_NULL;
+  MPI_Ibarrier(failures_, &all_failed);
+  if (completes_in_time(all_failed)) {
+    if (rank_ == 0) print_error(outcome.error);
+    return outcome.status;
+  }
+  if (is_first_to_fail(failures_, rank_, size_)) {
+    print_error(fmt::format("rank {}: {}", rank_, outcome.error));
+  } else {
+    std::this_thread::sleep_for(3 * kFailureWait);  // Until that rank has printed and aborted.
+  }
+  MPI_Abort(MPI_COMM_WORLD, outcome.status);
+  return outcome.status;
+}
+
+}  // namespace seqweave::launcher

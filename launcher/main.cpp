@@ -1,0 +1,127 @@
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/commands.h"
+#include "launcher/gpu.h"
+#include "launcher/job.h"
+#include "seqweave/mesh.h"
+#include "support/check.h"
+
+namespace seqweave::launcher {
+namespace {
+
+struct Invocation {
+  std::string command;
+  std::string config_file;
+  std::vector<std::string> overrides;
+  bool json = false;
+  std::string help;         ///< Set if that is all that was asked for.
+  std::string usage_error;  ///< Kept for later, so that only one rank prints it.
+
+  [[nodiscard]] bool needs_mesh() const {
+    return help.empty() && usage_error.empty() && command != "layout" && command != "ranks";
+  }
+};
+
+Invocation parse(int argc, char** argv) {
+  Invocation invocation;
+  CLI::App app("Sequence-parallel attention. Start train, check and bench under mpirun.",
+               "seqweave");
+  app.require_subcommand(1);
+  for (const auto& [name, purpose] :
+       {std::pair{"train", "Train a decoder on the bytes of a text file or folder"},
+        {"check", "Compare the layer on this mesh with float64 on one rank"},
+        {"bench", "Time the layer, its kernel and its exchanges"},
+        {"layout", "Draw the sparse layout and print its density"},
+        {"ranks", ""}}) {
+    CLI::App* command = app.add_subcommand(name, purpose);
+    if (*purpose == '\0') command->group("");  // Not listed: it serves scripts/run.
+    command->add_option("CONFIG", invocation.config_file, "A JSON config")->required();
+    command->add_option("--set", invocation.overrides, "Override a key: --set train.steps=10")
+        ->allow_extra_args(false);
+    command->add_flag("--json", invocation.json, "Print only JSON on standard output");
+  }
+  try {
+    app.parse(argc, argv);
+    invocation.command = app.get_subcommands().front()->get_name();
+  } catch (const CLI::CallForHelp&) {
+    invocation.help = app.help();
+  } catch (const CLI::ParseError& error) {
+    invocation.usage_error = fmt::format("{}; see seqweave --help",
+                                         app.get_subcommands().empty()
+                                             ? "the command must be train, check, bench or layout"
+                                             : error.what());
+  }
+  return invocation;
+}
+
+std::string describe(const Mesh& mesh) {
+  const bool on_gpu = mesh.device().is_cuda();
+  const bool alone = mesh.replicas().size() * mesh.model().size() == 1;
+  const char* transport = on_gpu ? " through NCCL" : " through MPI";
+  return fmt::format("mesh: data {} x sequence {} x model {}, on {}{}", mesh.data().size(),
+                     mesh.sequence().size(), mesh.model().size(), on_gpu ? gpu::name() : "the CPU",
+                     alone ? "" : transport);
+}
+
+/// How many ranks to start on this machine: one per GPU where the config lets them all work, at least
+/// what its sizes need, and two where `"auto"` would otherwise have nothing to split.
+int64_t suitable_ranks(const Config& config) {
+  const int64_t model = config.model_parallel_size;
+  const int64_t gpus = gpu::count();
+  if (!config.sequence_parallel_size) {
+    const int64_t others = model * config.data_parallel_size.value_or(1);
+    const int64_t most = std::max<int64_t>(config.model.num_attention_heads / model, 1);
+    return others * std::clamp<int64_t>(gpus > 1 ? gpus / others : 2, 1, most);
+  }
+  const int64_t group = model * *config.sequence_parallel_size;
+  const int64_t samples = config.train.batch_size / config.train.gradient_accumulation_steps;
+  int64_t groups = std::max<int64_t>(gpus / group, 1);
+  while (samples % groups != 0) --groups;
+  return group * config.data_parallel_size.value_or(groups);
+}
+
+/// `job` is set if the invocation needs a mesh.
+int execute(const Invocation& invocation, const std::optional<Job>& job) {
+  if (!invocation.usage_error.empty()) throw ConfigError(invocation.usage_error);
+  const bool is_first_rank = !job || job->rank() == 0;
+  if (!invocation.help.empty()) {
+    Report(is_first_rank, false).say(invocation.help);
+    return 0;
+  }
+  const Report report(is_first_rank, invocation.json);
+  Config config = Config::load(invocation.config_file, invocation.overrides);
+  if (invocation.command == "ranks") {
+    fmt::print("{}\n", suitable_ranks(config));
+    return 0;
+  }
+  for (const std::string& notice : config.notices) report.warn(notice);
+  if (!invocation.needs_mesh()) return draw_layout(config, report);
+
+  const Mesh mesh = Mesh::from_mpi(MPI_COMM_WORLD, config, job.value().choose_device());
+  report.say(describe(mesh));
+  if (config.train.dtype == Precision::kAuto) {
+    const bool is_fast = mesh.device().is_cuda() && gpu::has_bfloat16();
+    config.train.dtype = is_fast ? Precision::kBfloat16 : Precision::kFloat32;
+  }
+  if (invocation.command == "train") return train(config, mesh, report);
+  return invocation.command == "check" ? check(config, mesh, report) : bench(config, mesh, report);
+}
+
+}  // namespace
+}  // namespace seqweave::launcher
+
+int main(int argc, char** argv) {
+  namespace launcher = seqweave::launcher;
+  return launcher::run_alone([&] {
+    const launcher::Invocation invocation = launcher::parse(argc, argv);
+    std::optional<launcher::Job> job;
+    if (invocation.needs_mesh() || launcher::was_launched()) job.emplace();
+    const auto body = [&] { return launcher::execute(invocation, job); };
+    return job ? job->run(body) : body();
+  });
+}

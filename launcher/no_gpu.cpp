@@ -1,0 +1,46 @@
+// Stands in for gpu.cpp in a build without CUDA.
+#include "launcher/gpu.h"
+#include "support/check.h"
+
+namespace seqweave::launcher::gpu {
+namespace {
+
+[[noreturn]] void unavailable() {
+  fail("Seqweave was built without CUDA");
+}
+
+}  // namespace
+
+int count() {
+  return 0;
+}
+
+void make_current(int /*index*/) {
+  unavailable();
+}
+
+Uuid uuid() {
+  unavailable();
+}
+
+std::string name() {
+  unavailable();
+}
+
+bool has_bfloat16() {
+  unavailable();
+}
+
+void synchronize() {
+  unavailable();
+}
+
+void reset_peak_memory() {
+  unavailable();
+}
+
+int64_t peak_memory_bytes() {
+  unavailable();
+}
+
+}  // namespace seqweave::launcher::gpu

@@ -1,0 +1,67 @@
+#include "launcher/workload.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/check.h"
+
+namespace seqweave::launcher {
+
+at::ScalarType scalar_type(Precision precision) {
+  if (precision == Precision::kFloat32) return at::kFloat;
+  return precision == Precision::kBfloat16 ? at::kBFloat16 : at::kHalf;
+}
+
+int64_t micro_batch_size(const Config& config, const Mesh& mesh) {
+  const TrainConfig& train = config.train;
+  const int64_t parts = mesh.data().size() * train.gradient_accumulation_steps;
+  require<ConfigError>(train.batch_size % parts == 0,
+                       "train.batch_size {} must be a multiple of {} data-parallel groups x {} "
+                       "gradient_accumulation_steps; raise it, or raise sequence_parallel_size",
+                       train.batch_size, mesh.data().size(), train.gradient_accumulation_steps);
+  return train.batch_size / parts;
+}
+
+std::vector<LocalAttention> distinct_attentions(const Config& config) {
+  std::vector<LocalAttention> attentions;
+  for (int64_t layer = 0; layer < std::max<int64_t>(std::ssize(config.attention.types), 1);
+       ++layer) {
+    const LocalAttention attention = make_attention(config, layer);
+    if (std::ranges::count(attentions, attention.name(), &LocalAttention::name) == 0) {
+      attentions.push_back(attention);
+    }
+  }
+  return attentions;
+}
+
+std::string explain(const LocalAttention& attention, const Config& config, const Mesh& mesh) {
+  const ModelConfig& model = config.model;
+  const at::Tensor row =
+      at::empty({model.head_dim}, at::device(mesh.device()).dtype(scalar_type(config.train.dtype)));
+  const at::Tensor like_q = row.expand(
+      {micro_batch_size(config, mesh), config.train.seq_len, model.num_attention_heads, -1});
+  return attention.explain(like_q, like_q, like_q);
+}
+
+at::Generator seeded_generator(uint64_t seed) {
+  return at::detail::createCPUGenerator(seed);
+}
+
+at::Tensor seed_tensor(uint64_t seed, c10::Device device) {
+  return at::full({1}, static_cast<int64_t>(seed), at::device(device).dtype(at::kLong));
+}
+
+double largest_over_mesh(const Mesh& mesh, double value) {
+  for (const Communicator& group : {mesh.replicas(), mesh.model()}) {
+    for (const double other : group.all_gather_host(value)) {
+      if (std::isnan(other) || other > value) value = other;
+    }
+  }
+  return value;
+}
+
+}  // namespace seqweave::launcher

@@ -1,0 +1,136 @@
+# Set-up and build steps that the other scripts share. Source it.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+python=$root/.venv/bin/python
+torch_version=2.11.0
+
+# Progress goes to standard error, which leaves standard output to the program.
+say() { echo "==> $*" >&2; }
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+has_header() {
+  command -v c++ >/dev/null && echo "#if !__has_include(<$1>)
+#error
+#endif" | c++ -E -x c++ - >/dev/null 2>&1
+}
+
+# Whether what a Debian package provides is here, from wherever it came.
+is_present() {
+  case $1 in
+    g++) command -v "${CXX:-c++}" ;;
+    ninja-build) command -v ninja || command -v make ;;
+    openmpi-bin) command -v mpirun ;;
+    libopenmpi-dev) command -v mpicxx && echo '#include <mpi.h>' | mpicxx -E -x c++ - ;;
+    libfmt-dev) has_header fmt/format.h ;;
+    nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
+    libcli11-dev) has_header CLI/CLI.hpp ;;
+    libgtest-dev) has_header gtest/gtest.h ;;
+    python3-venv) python3 -c 'import ensurepip, venv' ;;
+    *) command -v "$1" ;;
+  esac >/dev/null 2>&1
+}
+
+need_packages() {
+  local package missing=()
+  for package in "$@"; do is_present "$package" || missing+=("$package"); done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)) || ! command -v apt-get >/dev/null; then
+    fail "these Debian packages, or their equivalents, are missing: ${missing[*]}
+On Debian or Ubuntu: sudo apt-get install ${missing[*]}"
+  fi
+  say "installing ${missing[*]}"
+  apt-get update -qq >&2
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# Prints a Python module's folder without importing it, which for torch takes seconds.
+module_folder() {
+  "$1" -c 'import importlib.util, sys
+spec = importlib.util.find_spec(sys.argv[1])
+print(spec.submodule_search_locations[0]) if spec else sys.exit(1)' "$2" 2>/dev/null
+}
+
+# Makes .venv. If the Python on PATH has PyTorch, .venv sees its packages instead of getting copies.
+need_venv() {
+  [[ -x $python ]] && return
+  local torch
+  if torch=$(module_folder python3 torch); then
+    python3 -m venv --without-pip "$root/.venv"
+    dirname "$torch" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/host.pth"
+  else
+    need_packages python3-venv
+    python3 -m venv "$root/.venv"
+  fi
+}
+
+# Takes pip requirements whose names are also those of their modules.
+need_python_modules() {
+  local requirement missing=()
+  need_venv
+  for requirement in "$@"; do
+    module_folder "$python" "${requirement%%=*}" >/dev/null || missing+=("$requirement")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]} into .venv"
+  "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >&2
+  "$python" -m pip install --quiet --disable-pip-version-check "${missing[@]}" >&2
+}
+
+# Prints where LibTorch is: on CMAKE_PREFIX_PATH, in a Python, or else newly installed.
+find_torch() {
+  local prefix prefixes
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  for prefix in "${prefixes[@]}"; do
+    if [[ -f $prefix/share/cmake/Torch/TorchConfig.cmake || -f $prefix/Torch/TorchConfig.cmake ]]; then
+      echo "$prefix"
+      return
+    fi
+  done
+  module_folder "$python" torch || module_folder python3 torch || {
+    need_python_modules "torch==$torch_version" && module_folder "$python" torch
+  }
+}
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || fail "$output"
+}
+
+# Configures build/ with these options, and with any in SEQWEAVE_CMAKE_ARGS.
+configure() {
+  need_packages g++ cmake ninja-build openmpi-bin libopenmpi-dev libfmt-dev nlohmann-json3-dev \
+    libcli11-dev
+  local options
+  read -ra options <<<"${SEQWEAVE_CMAKE_ARGS:-}"
+  if [[ ! -f $build/build.ninja && ! -f $build/Makefile ]]; then
+    local torch
+    torch=$(find_torch) || fail "PyTorch could not be found or installed"
+    say "configuring with the PyTorch in $torch"
+    options+=("-DCMAKE_PREFIX_PATH=$torch")
+    if command -v ninja >/dev/null; then options+=(-G Ninja); fi
+    if command -v ccache >/dev/null; then
+      options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+    fi
+  elif (($# + ${#options[@]} == 0)); then
+    return
+  fi
+  quietly cmake -S "$root" -B "$build" "$@" "${options[@]}"
+}
+
+# One compiler per core, as long as each has 2 GB.
+parallel_jobs() {
+  local by_memory
+  by_memory=$(awk '/^MemTotal/ { print int($2 / 2000000) + 1 }' /proc/meminfo)
+  echo $(($(nproc) < by_memory ? $(nproc) : by_memory))
+}
+
+compile() {
+  cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}" "$@" >&2
+}

@@ -1,0 +1,15 @@
+// The readers of the two sections whose formats come from other tools.
+#pragma once
+
+#include "seqweave/config.h"
+#include "src/config/section.h"
+
+namespace seqweave::config {
+
+/// DeepSpeed's `sparse_attention`.
+SparsityConfig read_sparse_attention(Section& section);
+
+/// A Transformers Llama config. Its `attention_dropout` goes to `attention`.
+ModelConfig read_model(Section& section, AttentionConfig& attention);
+
+}  // namespace seqweave::config

@@ -1,0 +1,129 @@
+#include "seqweave/training.h"
+
+#include <ATen/core/Reduction.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include "comm/agreement.h"
+#include "seqweave/sharding.h"
+#include "support/check.h"
+#include "support/differentiable.h"
+#include "support/hash.h"
+
+namespace seqweave {
+namespace {
+
+/// Gradients are reduced in buckets of about this many elements: few calls, and a small buffer.
+constexpr int64_t kBucketElements = int64_t{1} << 24;
+
+void check_labels(const at::Tensor& labels) {
+  require(labels.defined() && labels.scalar_type() == at::kLong, "labels must be int64, got {}",
+          labels);
+}
+
+at::Tensor summed(const Communicator& group, const at::Tensor& own) {
+  at::Tensor sum = own.clone();
+  group.all_reduce_sum(sum);
+  return sum;
+}
+
+/// This rank's sum of cross-entropies, in float32 or wider.
+at::Tensor own_loss(const at::Tensor& logits, const at::Tensor& labels) {
+  check_labels(labels);
+  require(logits.defined() && logits.is_floating_point() && logits.dim() == labels.dim() + 1 &&
+              logits.sizes().slice(0, labels.dim()) == labels.sizes(),
+          "logits must be shaped like the labels with the vocabulary added, got {} for {}", logits,
+          labels);
+  return at::cross_entropy_loss(widened(logits).reshape({labels.numel(), logits.size(-1)}),
+                                labels.reshape({-1}), {}, at::Reduction::Sum, kIgnoredLabel);
+}
+
+/// The gradients that any rank has, with zeros made for those that this rank lacks.
+Tensors gradients_to_reduce(const Communicator& group, at::TensorList parameters) {
+  const at::Tensor holders = at::zeros({std::ssize(parameters)}, at::kLong);
+  auto held = holders.accessor<int64_t, 1>();
+  comm::agree(group, "reduce_gradients", [&](comm::Proposal& proposal) {
+    Hash shapes;
+    for (int64_t n = 0; n < std::ssize(parameters); ++n) {
+      const at::Tensor& parameter = parameters[n];
+      require(parameter.defined(), "parameter {} is undefined", n);
+      require(!parameter.grad().defined() || !parameter.grad().is_sparse(),
+              "parameter {} has a sparse gradient, which cannot be reduced", n);
+      shapes.add(parameter.sizes()).add(parameter.scalar_type()).add(parameter.is_cpu());
+      held[n] = parameter.grad().defined() ? 1 : 0;
+    }
+    proposal.add("the number of parameters", parameters.size());
+    proposal.add("the hash of the parameters' shapes and types", shapes.value());
+  });
+  group.all_reduce_sum(holders);
+
+  Tensors gradients;
+  for (int64_t n = 0; n < std::ssize(parameters); ++n) {
+    if (held[n] == 0) continue;
+    at::Tensor& gradient = parameters[n].mutable_grad();
+    if (!gradient.defined()) gradient = parameters[n].new_zeros(parameters[n].sizes());
+    gradients.push_back(gradient);
+  }
+  return gradients;
+}
+
+void reduce_bucket(const Communicator& group, at::TensorList gradients) {
+  Tensors flat;
+  for (const at::Tensor& gradient : gradients) flat.push_back(gradient.reshape({-1}));
+  const at::Tensor bucket = at::cat(flat);
+  group.all_reduce_sum(bucket);
+  int64_t first = 0;
+  for (const at::Tensor& gradient : gradients) {
+    gradient.copy_(bucket.narrow(0, first, gradient.numel()).view(gradient.sizes()));
+    first += gradient.numel();
+  }
+}
+
+}  // namespace
+
+at::Tensor count_valid_tokens(const Mesh& mesh, const at::Tensor& labels) {
+  comm::agree(mesh.replicas(), "count_valid_tokens",
+              [&](comm::Proposal& /*proposal*/) { check_labels(labels); });
+  return summed(mesh.replicas(), labels.ne(kIgnoredLabel).sum());
+}
+
+at::Tensor token_weighted_loss(const Mesh& mesh, const at::Tensor& logits, const at::Tensor& labels,
+                               const at::Tensor& valid_tokens) {
+  at::Tensor own;
+  comm::agree(mesh.replicas(), "token_weighted_loss", [&](comm::Proposal& proposal) {
+    require(!valid_tokens.defined() || valid_tokens.numel() == 1,
+            "valid_tokens must be one count, got {}", valid_tokens);
+    own = own_loss(logits, labels);
+    proposal.add("whether valid_tokens is given", valid_tokens.defined());
+    proposal.add("the dtype of the loss", c10::toString(own.scalar_type()));
+  });
+  const at::Tensor count =
+      valid_tokens.defined() ? valid_tokens.reshape({}) : count_valid_tokens(mesh, labels);
+  return differentiable(
+      own.div(count.clamp_min(1)),
+      [&](const at::Tensor& share) { return summed(mesh.replicas(), share); },
+      [](const at::Tensor& grad) { return grad; });
+}
+
+void reduce_gradients(const Mesh& mesh, at::TensorList parameters) {
+  const Communicator& group = mesh.replicas();
+  if (group.size() == 1) return;
+  const c10::NoGradGuard no_grad;
+  const Tensors gradients = gradients_to_reduce(group, parameters);
+  for (size_t first = 0; first < gradients.size();) {
+    size_t end = first + 1;
+    for (int64_t elements = gradients[first].numel(); end < gradients.size(); ++end) {
+      elements += gradients[end].numel();
+      if (elements > kBucketElements || gradients[end].dtype() != gradients[first].dtype() ||
+          gradients[end].device() != gradients[first].device()) {
+        break;
+      }
+    }
+    reduce_bucket(group, at::TensorList(gradients).slice(first, end - first));
+    first = end;
+  }
+}
+
+}  // namespace seqweave

@@ -1,0 +1,59 @@
+#include "support/differentiable.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <utility>
+
+#include "support/check.h"
+
+namespace seqweave {
+namespace {
+
+struct Closures : torch::CustomClassHolder {
+  const std::function<Recorded()>* forward = nullptr;  // Valid during the forward call only.
+  BackwardFunction backward;
+};
+
+struct Seqweave : torch::autograd::Function<Seqweave> {
+  static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList /*inputs*/,
+                         const c10::intrusive_ptr<Closures>& closures) {
+    // Otherwise an output made by a view would be tracked as one, and refuse in-place changes.
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    Recorded recorded = (*closures->forward)();
+    context->save_for_backward(std::move(recorded.saved));
+    context->saved_data["closures"] = c10::IValue::make_capsule(closures);
+    return std::move(recorded.outputs);
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grad_outputs) {
+    require(!at::GradMode::is_enabled(),
+            "Seqweave has no second derivatives: call backward without create_graph");
+    const auto capsule = context->saved_data["closures"].toCapsule();
+    Tensors grads =
+        dynamic_cast<Closures&>(*capsule).backward(grad_outputs, context->get_saved_variables());
+    grads.emplace_back();  // For the closures.
+    return grads;
+  }
+};
+
+}  // namespace
+
+Tensors differentiable(const Tensors& inputs, const std::function<Recorded()>& forward,
+                       BackwardFunction backward) {
+  const auto closures = c10::make_intrusive<Closures>();
+  closures->forward = &forward;
+  closures->backward = std::move(backward);
+  return Seqweave::apply(at::TensorList(inputs), closures);
+}
+
+at::Tensor differentiable(const at::Tensor& input, const LinearMap& forward, LinearMap backward) {
+  return differentiable(
+             Tensors{input}, [&] { return Recorded{.outputs = {forward(input)}}; },
+             [backward = std::move(backward)](const Tensors& grads, const Tensors& /*saved*/) {
+               return Tensors{backward(grads.front())};
+             })
+      .front();
+}
+
+}  // namespace seqweave

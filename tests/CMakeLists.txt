@@ -1,0 +1,32 @@
+find_package(GTest REQUIRED)
+
+# Configs, layouts and tile plans: no torch and no MPI.
+add_executable(host_tests
+  host/config_test.cpp
+  host/layout_test.cpp
+  host/tile_plan_test.cpp)
+target_link_libraries(host_tests PRIVATE
+  seqweave_config seqweave_layout seqweave_internal nlohmann_json::nlohmann_json GTest::gtest_main)
+add_test(NAME host COMMAND host_tests)
+
+# Everything with tensors. It runs on the GPU where there is one, and starts slowly, so one launch
+# runs all cases.
+add_executable(mpi_tests
+  mpi/dropout_test.cpp
+  mpi/exchange_test.cpp
+  mpi/failure_test.cpp
+  mpi/harness.cpp
+  mpi/kernel_test.cpp
+  mpi/local_test.cpp
+  mpi/main.cpp
+  mpi/plugin_test.cpp
+  mpi/reference.cpp
+  mpi/training_test.cpp)
+target_link_libraries(mpi_tests PRIVATE seqweave_job GTest::gtest)
+
+set(SEQWEAVE_TEST_RANKS "1;2;3;4" CACHE STRING "The rank counts that the MPI tests run with")
+foreach(ranks IN LISTS SEQWEAVE_TEST_RANKS)
+  add_test(NAME ranks_${ranks} COMMAND
+    "${PROJECT_SOURCE_DIR}/scripts/mpirun" -n ${ranks} $<TARGET_FILE:mpi_tests> --gtest_color=no)
+  set_tests_properties(ranks_${ranks} PROPERTIES PROCESSORS ${ranks} TIMEOUT 1200)
+endforeach()

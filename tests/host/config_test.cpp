@@ -1,0 +1,190 @@
+#include "seqweave/config.h"
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "tests/host/support.h"
+
+namespace seqweave::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+void expect_refused(std::string_view json, std::initializer_list<std::string_view> parts) {
+  SCOPED_TRACE(json.substr(0, 100));
+  expect_error<ConfigError>([&] { Config::parse(json); }, parts);
+}
+
+TEST(Config, EveryKeyHasADefault) {
+  const Config config = Config::parse(R"({"attention": {}, "model": {}, "train": {}})");
+  EXPECT_EQ(config.sequence_parallel_size, 1);
+  EXPECT_EQ(config.model_parallel_size, 1);
+  EXPECT_FALSE(config.attention.causal.has_value());
+  EXPECT_FALSE(config.sparse_attention.has_value());
+  EXPECT_EQ(config.model.head_dim, ModelConfig().head_dim);
+  EXPECT_EQ(config.model.intermediate_size, ModelConfig().intermediate_size);
+  EXPECT_EQ(config.model.num_key_value_heads, ModelConfig().num_key_value_heads);
+  EXPECT_TRUE(config.notices.empty());
+}
+
+TEST(Config, ReadsEverySection) {
+  const Config config = Config::parse(R"({
+    "sequence_parallel_size": "auto", "model_parallel_size": 2, "ring_size": "auto",
+    "timeout_seconds": 1.5,
+    "attention": {"type": ["mine", "block_sparse"], "causal": false, "window": 4096, "scale": 0.5,
+                  "dropout": 0.25, "kernel": "tiled",
+                  "extras": {"on": true, "count": 3, "gain": 3.0, "name": "x", "slopes": [1, 0.5]}},
+    "sparse_attention": {"mode": "BigBird", "block": 64, "num_random_blocks": 3, "seed": 7},
+    "model": {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2},
+    "train": {"seq_len": 2048, "learning_rate": 1e-2, "dtype": "bfloat16", "recompute": true}})");
+  EXPECT_FALSE(config.sequence_parallel_size.has_value());
+  EXPECT_EQ(config.model_parallel_size, 2);
+  EXPECT_EQ(config.timeout_seconds, 1.5);
+  const AttentionConfig& attention = config.attention;
+  EXPECT_EQ(attention.types, (std::vector<std::string>{"mine", "block_sparse"}));
+  EXPECT_EQ(attention.causal, false);
+  EXPECT_EQ(attention.window, 4096);
+  EXPECT_EQ(attention.scale, 0.5);
+  EXPECT_EQ(attention.dropout, 0.25);
+  EXPECT_EQ(attention.kernel, Kernel::kTiled);
+  const decltype(attention.extras) extras{
+      {"on", true}, {"count", 3}, {"gain", 3.0}, {"name", "x"}, {"slopes", std::vector{1.0, 0.5}}};
+  EXPECT_EQ(attention.extras, extras);
+  const SparsityConfig sparse{
+      .mode = SparsityMode::kBigBird, .block = 64, .num_random_blocks = 3, .seed = 7};
+  EXPECT_EQ(config.sparse_attention, sparse);
+  EXPECT_EQ(config.model.head_dim, 32);
+  EXPECT_EQ(config.model.num_key_value_heads, 2);
+  EXPECT_EQ(config.train.seq_len, 2048);
+  EXPECT_EQ(config.train.learning_rate, 1e-2);
+  EXPECT_EQ(config.train.dtype, Precision::kBfloat16);
+  EXPECT_TRUE(config.train.recompute);
+}
+
+TEST(Config, TakesCommentsTrailingCommasAndWholeFloats) {
+  const Config config = Config::parse(
+      "\xEF\xBB\xBF{ // one\r\n \"sequence_parallel_size\": 4.0, /* \" */ # two\r\n"
+      "\"train\": {\"data\": \"a//b#c,}\\\"\", /* , */ }, \"attention\": {\"type\": "
+      "[\"flash\",],},}");
+  EXPECT_EQ(config.sequence_parallel_size, 4);
+  EXPECT_EQ(config.train.data, "a//b#c,}\"");
+}
+
+TEST(Config, NamesWhatIsWrongWithTheText) {
+  expect_refused("{\n/* a\nb */\n\"a\" 1}", {"line 4"});
+  expect_refused("{,}", {"line 1"});
+  expect_refused("", {"end of input"});
+  expect_refused("[]", {"must be an object"});
+  expect_refused("{\n/* open", {"line 2", "never closed"});
+  expect_refused(R"({"train": {"recompute": True}})", {"true, false and null"});
+  expect_refused(R"({"train": {"steps": 1, "steps": 2}})", {"\"steps\" appears twice"});
+  expect_refused(std::string_view("{\0}\0", 4), {"UTF-16"});
+  expect_refused(std::string(100000, '['), {"nests"});
+  expect_refused(R"({"timeout_seconds": 1e999})", {"overflow"});
+}
+
+TEST(Config, NamesTheKeyOfABadValue) {
+  expect_refused(R"({"sequence_parallel_size": 0})", {"sequence_parallel_size", "at least 1"});
+  expect_refused(R"({"sequence_parallel_size": "4"})", {"whole number", "in quotes"});
+  expect_refused(R"({"sequence_parallel_size": 2.5})", {"whole number", "2.5"});
+  expect_refused(R"({"train": {"seed": 1e300}})", {"train.seed"});
+  expect_refused(R"({"train": {"dtype": "int8"}})", {"train.dtype", "bfloat16"});
+  expect_refused(R"({"train": 3})", {"train must be an object"});
+  expect_refused(R"({"attention": {"dropout": 1}})", {"attention.dropout", "below 1"});
+  expect_refused(R"({"attention": {"window": 0}})", {"attention.window"});
+  expect_refused(R"({"attention": {"type": []}})", {"attention.type"});
+  expect_refused(R"({"ring_size": 2})", {"ring_size"});
+  expect_refused(R"({"model": {"num_key_value_heads": 3}})", {"(3) must divide", "(8)"});
+}
+
+TEST(Config, SuggestsTheKeyThatWasMeant) {
+  expect_refused(R"({"sequence_parallel_degree": 4})", {"\"sequence_parallel_size\""});
+  expect_refused(R"({"sequence_paralel_size": 4})", {"\"sequence_parallel_size\""});
+  expect_refused(R"({"model-parallel-size": 4})", {"\"model_parallel_size\""});
+  expect_refused(R"({"sparsity_config": {}})", {"\"sparse_attention\""});
+  expect_refused(R"({"attention": {"casual": true}})", {"attention.casual", "causal"});
+  expect_refused(R"({"sparse_attention": {"blocks": 16}})",
+                 {"sparse_attention.blocks", "\"block\""});
+  expect_refused(R"({"train": {"epochs": 1}})", {"train.epochs", "steps"});
+}
+
+TEST(Config, SaysWhatHasNoEffect) {
+  const Config config = Config::parse(R"({"zero_optimization": {}, "train_batch_size": "auto",
+      "sequence_parallel_communication_data_type": "fp32", "tensor_parallel": {"autotp_size": 2},
+      "attention": {"type": "flash"}, "sparse_attention": {}})");
+  EXPECT_EQ(config.model_parallel_size, 2);
+  ASSERT_EQ(config.notices.size(), 2U);
+  EXPECT_NE(config.notices[0].find("zero_optimization, train_batch_size"), std::string::npos);
+  EXPECT_NE(config.notices[1].find("sparse_attention is ignored"), std::string::npos);
+}
+
+TEST(Config, RefusesSettingsThatContradictEachOther) {
+  expect_refused(R"({"model_parallel_size": 2, "tensor_parallel": {"autotp_size": 4}})",
+                 {"4", "2"});
+  expect_refused(R"({"attention": {"type": "block_sparse"}})", {"sparse_attention"});
+  expect_refused(R"({"attention": {"extras": {"a": 1}}})", {"plug-ins"});
+  expect_refused(R"({"attention": {"type": "dense", "kernel": "cudnn"}})", {"attention.kernel"});
+  expect_refused(R"({"sparse_attention": {"num_global_blocks": 1, "num_random_blocks": 3}})",
+                 {"num_random_blocks", "\"mode\": \"bigbird\""});
+}
+
+TEST(Config, HonoursOrRefusesATransformersModel) {
+  const Config config = Config::parse(R"({"model": {"architectures": ["LlamaForCausalLM"],
+      "model_type": "llama", "hidden_act": "silu", "attention_bias": false, "attention_dropout": 0.1,
+      "hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "rope_theta": 1e5,
+      "tie_word_embeddings": true, "torch_dtype": "bfloat16",
+      "rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+                       "high_freq_factor": 4, "original_max_position_embeddings": 8192}}})");
+  EXPECT_EQ(config.model.head_dim, 64);
+  EXPECT_EQ(config.model.rope_theta, 1e5);
+  EXPECT_EQ(config.model.rope_scaling.factor, 8);
+  EXPECT_EQ(config.model.rope_scaling.original_max_position_embeddings, 8192);
+  EXPECT_TRUE(config.model.tie_word_embeddings);
+  EXPECT_EQ(config.attention.dropout, 0.1);
+  expect_refused(R"({"model": {"hidden_act": "gelu"}})", {"model.hidden_act", "silu"});
+  expect_refused(R"({"model": {"mlp_bias": true}})", {"model.mlp_bias"});
+  expect_refused(R"({"model": {"rope_scaling": {"rope_type": "yarn"}}})", {"rope_type", "yarn"});
+}
+
+TEST(Config, AppliesOverridesInOrder) {
+  const Config config = Config::parse(R"({"train": {"steps": 5}, "sparse_attention": {}})",
+                                      {"train.steps=6", "train.steps=7", "train.data=a=b.txt",
+                                       "attention.type=[\"dense\"]", "sparse_attention=null"});
+  EXPECT_EQ(config.train.steps, 7);
+  EXPECT_EQ(config.train.data, "a=b.txt");
+  EXPECT_EQ(config.attention.types, std::vector<std::string>{"dense"});
+  EXPECT_FALSE(config.sparse_attention.has_value());
+  for (const char* bad : {"steps", "=1", "train..steps=1", "timeout_seconds.a=1"}) {
+    expect_error<ConfigError>([&] { Config::parse(R"({"timeout_seconds": 1})", {bad}); }, {bad});
+  }
+}
+
+TEST(Config, FindsDataBesideTheFileAndNamesTheFile) {
+  const fs::path folder = fs::path(testing::TempDir()) / ("seqweave_" + std::to_string(getpid()));
+  fs::create_directories(folder / "text");
+  const fs::path file = folder / "job.json";
+  std::ofstream(file) << R"({"train": {"data": "text"}})";
+  EXPECT_EQ(Config::load(file).train.data, folder / "text");
+  EXPECT_EQ(Config::load(file, {"train.data=text"}).train.data, "text");
+  expect_error<ConfigError>([&] { Config::load(file, {"train.steps=x"}); }, {"job.json", "steps"});
+  expect_error<ConfigError>([&] { Config::load(folder); }, {"folder"});
+  fs::remove_all(folder);
+  expect_error<ConfigError>([&] { Config::load(file); }, {"job.json", "No such file"});
+}
+
+TEST(Config, ReadsDeepSpeedConfigsFromTheField) {
+  const auto folder = outside_data("configs");
+  if (!folder) GTEST_SKIP() << "SEQWEAVE_TEST_DATA is unset";
+  const auto sparse = [&](const char* name) {
+    return Config::load(*folder / name).sparse_attention;
+  };
+  EXPECT_EQ(sparse("rugpts_gpt3_small_sparse.json").value().num_different_global_patterns, 8);
+  EXPECT_EQ(sparse("dsexamples_bing_bert_seq128.json").value().unidirectional, false);
+  EXPECT_FALSE(sparse("llamafactory_ds_z3_config.json").has_value());
+  expect_error<ConfigError>([&] { sparse("genalm_sparse_lastln.json"); },
+                            {"\"mode\": \"bigbird\""});
+}
+
+}  // namespace
+}  // namespace seqweave::test

@@ -1,0 +1,151 @@
+// The layer on several ranks against float64 on one.
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+#include <algorithm>
+
+#include "tests/mpi/harness.h"
+
+namespace seqweave::test {
+namespace {
+
+/// Shard lengths that add up to `length`; some may be zero.
+std::vector<int64_t> random_shards(Random& random, int ranks, int length) {
+  std::vector<int64_t> cuts{length};
+  while (std::ssize(cuts) < ranks) cuts.push_back(random.one_in(5) ? 0 : random.between(0, length));
+  std::ranges::sort(cuts);
+  for (int rank = ranks - 1; rank > 0; --rank) cuts[rank] -= cuts[rank - 1];
+  return cuts;
+}
+
+/// One sample for each data-parallel group.
+Shape shape_for(const Mesh& on, int64_t length, int64_t heads, int64_t kv_heads, int64_t dim = 16) {
+  return {on.data().size(), length, heads, kv_heads, dim};
+}
+
+TEST(Exchange, MatchesFloat64OverRandomShapesMeshesAndOptions) {
+  Random random(30);
+  for (const auto& [sequence, model] : mesh_sizes()) {
+    const Mesh& on = mesh(sequence, model);
+    for (int trial = 0; trial < 24; ++trial) {
+      SCOPED_TRACE(trial);
+      const int heads = model * random.between(sequence, sequence + 4);
+      int kv_heads = random.between(1, heads);
+      while (heads % kv_heads != 0) --kv_heads;
+      const int length = random.between(1, 200);
+      const Case problem = Case::random(random,
+                                        {int64_t{on.data().size()} * random.between(1, 2), length,
+                                         heads, kv_heads, random.pick({8, 12, 32})},
+                                        random.pick({at::kFloat, at::kBFloat16, at::kHalf}));
+      const bool is_sparse = problem.options.layout || problem.options.sparsity;
+      const LocalAttention fused = is_sparse ? block_sparse_attention() : flash_attention();
+      const LocalAttention attention = random.one_in(4) ? dense_attention() : fused;
+      check_distributed(
+          on, attention, problem,
+          {.tokens = random_shards(random, sequence, length), .sequence_first = random.one_in(3)});
+    }
+  }
+}
+
+TEST(Exchange, TakesUnequalShardsThatChangeBetweenCalls) {
+  NEEDS_GROUPS_OF(2);
+  for (const std::vector<int64_t>& tokens :
+       {std::vector<int64_t>{4, 3}, {4, 4}, {5, 4}, {0, 6}, {6, 0}}) {
+    for (const LocalAttention& attention : {flash_attention(), dense_attention()}) {
+      check_distributed(
+          mesh(2), attention,
+          {shape_for(mesh(2), tokens[0] + tokens[1], 4, 2), at::kFloat, {.causal = true}},
+          {.tokens = tokens});
+    }
+  }
+}
+
+TEST(Exchange, KeepsSequenceFirstTensorsInOrder) {
+  NEEDS_GROUPS_OF(2);
+  check_distributed(mesh(2), flash_attention(),
+                    {{int64_t{3} * mesh(2).data().size(), 12, 6}, at::kFloat},
+                    {.sequence_first = true});
+}
+
+TEST(Exchange, KeepsLayersWithDifferentHeadCountsApart) {
+  NEEDS_GROUPS_OF(4);
+  for (const int64_t heads : {7, 12, 7, 12}) {
+    check_distributed(mesh(4), flash_attention(),
+                      {shape_for(mesh(4), 30, heads, heads), at::kFloat});
+  }
+}
+
+TEST(Exchange, KeepsKvGroupsWholeWhereRanksCutThem) {
+  NEEDS_GROUPS_OF(2);
+  const LocalAttention pytorch = [](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                    const AttentionOptions& options,
+                                    const Placement& /*placement*/) {
+    return at::scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
+                                            {}, 0, options.causal.value(), options.scale,
+                                            /*enable_gqa=*/true)
+        .transpose(1, 2);
+  };
+  for (const auto& [heads, kv_heads] : {std::pair{28, 7}, {9, 3}}) {
+    const Shape shape = shape_for(mesh(2), 130, heads, kv_heads, 32);
+    check_distributed(mesh(2), flash_attention(), {shape, at::kBFloat16, {.causal = true}});
+    check_distributed(mesh(2), pytorch, {shape, at::kFloat, {.causal = true}});
+  }
+}
+
+TEST(Exchange, SumsOneKvHeadOverEveryRank) {
+  const Mesh& on = mesh(world_size());
+  check_distributed(on, flash_attention(),
+                    {shape_for(on, 150, 8, 1, 32), at::kBFloat16, {.causal = true}});
+}
+
+TEST(Exchange, KeepsAWindow) {
+  NEEDS_GROUPS_OF(4);
+  check_distributed(
+      mesh(4), flash_attention(),
+      {shape_for(mesh(4), 1024, 4, 4, 8), at::kHalf, {.causal = true, .window = 128}});
+}
+
+TEST(Exchange, SlicesAPerHeadLayoutByModelRank) {
+  NEEDS_GROUPS_OF(2);
+  const Mesh& on = mesh(world_size() % 4 == 0 ? 2 : 1, 2);
+  const SparsityConfig config{.different_layout_per_head = true,
+                              .unidirectional = true,
+                              .num_local_blocks = 8,
+                              .num_different_global_patterns = 8};
+  Case problem(shape_for(on, 300, 12, 4), at::kBFloat16, {.sparsity = config});
+  check_distributed(on, block_sparse_attention(), problem);
+
+  AttentionOptions restarting = problem.options;
+  restarting.sparsity.value().head_numbering = HeadNumbering::kPerModelRank;
+  const at::Tensor half = BlockLayout::from_config(config, 6, 300).to_dense();
+  problem.options = {.causal = true,
+                     .layout = BlockLayout::from_dense(half.repeat({2, 1, 1}), 16, 300)};
+  check_distributed(on, block_sparse_attention(), problem, {}, restarting);
+}
+
+TEST(Mesh, PutsModelRanksFirstThenSequenceThenData) {
+  for (const auto& [sequence, model] : mesh_sizes()) {
+    const Mesh& on = mesh(sequence, model);
+    const int rank = world_rank();
+    EXPECT_EQ(on.model().rank(), rank % model);
+    EXPECT_EQ(on.sequence().rank(), rank / model % sequence);
+    EXPECT_EQ(on.data().rank(), rank / model / sequence);
+    EXPECT_EQ(on.replicas().rank(), rank / model);
+    EXPECT_EQ(on.sequence().all_gather_host(rank).front(), rank - on.sequence().rank() * model);
+  }
+}
+
+TEST(Mesh, WorksOverTheCallersOwnCommunicators) {
+  // Every other rank, in reverse, so that neither group ranks nor sizes are the world's.
+  MPI_Comm own = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, world_rank() % 2, -world_rank(), &own);
+  const Mesh split = Mesh::from_mpi(own, {.sequence_parallel_size = std::nullopt}, device());
+  const Mesh given = Mesh::from_sequence_communicator(own, {}, device());
+  MPI_Comm_free(&own);
+  for (const Mesh& on : {split, given}) {
+    EXPECT_EQ(on.sequence().rank(), (world_size() - 1 - world_rank()) / 2);
+    check_distributed(on, flash_attention(), {{2, 21, 4, 2}, at::kFloat, {.causal = true}});
+  }
+}
+
+}  // namespace
+}  // namespace seqweave::test

@@ -1,0 +1,148 @@
+#include "tests/mpi/harness.h"
+
+#include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
+
+#include <map>
+#include <numeric>
+
+#include "seqweave/distributed_attention.h"
+
+namespace seqweave::test {
+namespace {
+
+c10::Device chosen_device = c10::kCPU;
+std::map<std::pair<int, int>, Mesh> meshes;
+
+/// This data-parallel group's samples of a tensor whose first dimension is the batch, or 1.
+at::Tensor own_samples(const Mesh& on, const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.size(0) == 1) return tensor;
+  const int64_t samples = tensor.size(0) / on.data().size();
+  return tensor.narrow(0, on.data().rank() * samples, samples);
+}
+
+TokenRun own_tokens(const Communicator& group, std::vector<int64_t> tokens, int64_t length) {
+  for (int64_t rank = std::ssize(tokens); rank < group.size(); ++rank) {
+    tokens.push_back((length + rank) / group.size());
+  }
+  return {.first = std::accumulate(tokens.begin(), tokens.begin() + group.rank(), int64_t{0}),
+          .length = tokens[group.rank()]};
+}
+
+}  // namespace
+
+c10::Device device() {
+  return chosen_device;
+}
+
+void set_device(c10::Device device) {
+  chosen_device = device;
+}
+
+int world_rank() {
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+int world_size() {
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  return size;
+}
+
+const Mesh& mesh(int sequence, int model) {
+  const std::pair key(sequence, model);
+  if (!meshes.contains(key)) {
+    const Config config{
+        .sequence_parallel_size = sequence, .model_parallel_size = model, .timeout_seconds = 120};
+    meshes.emplace(key, Mesh::from_mpi(MPI_COMM_WORLD, config, device()));
+  }
+  return meshes.at(key);
+}
+
+void close_meshes() {
+  meshes.clear();
+}
+
+std::vector<std::pair<int, int>> mesh_sizes() {
+  std::vector<std::pair<int, int>> sizes;
+  for (int sequence = std::min(world_size(), 2); sequence <= world_size(); ++sequence) {
+    for (const int model : {1, 2}) {
+      if (world_size() % (sequence * model) == 0) sizes.emplace_back(sequence, model);
+    }
+  }
+  if (world_size() == 2 || world_size() == 3) sizes.emplace_back(1, world_size());
+  return sizes;
+}
+
+at::Tensor leaf(const at::Tensor& tensor) {
+  return tensor.to(device()).detach().requires_grad_();
+}
+
+AttentionOptions on_device(AttentionOptions options) {
+  for (at::Tensor* tensor : {&options.key_mask, &options.document_ids, &options.dropout_seed}) {
+    if (tensor->defined()) *tensor = tensor->to(device());
+  }
+  if (options.bias.defined()) options.bias = leaf(options.bias);
+  return options;
+}
+
+Tensors run_local(const LocalAttention& attention, const Case& problem) {
+  const AttentionOptions options = on_device(problem.options);
+  Tensors inputs{leaf(problem.q), leaf(problem.k), leaf(problem.v)};
+  if (options.bias.defined()) inputs.push_back(options.bias);
+  // In this mode at::empty gives NaN. It also steers dispatch, so it is for forced kernels of ours.
+  const bool poisons = options.kernel == Kernel::kTiled || options.kernel == Kernel::kPortable;
+  at::globalContext().setDeterministicAlgorithms(poisons, /*warn_only=*/true);
+  const auto restore =
+      c10::make_scope_exit([] { at::globalContext().setDeterministicAlgorithms(false, false); });
+  const at::Tensor out = attention(inputs[0], inputs[1], inputs[2], options);
+  out.backward(problem.grad_out.to(device()));
+  Tensors results{out.detach()};
+  for (const at::Tensor& input : inputs) results.push_back(input.grad());
+  return results;
+}
+
+void check_distributed(const Mesh& on, const LocalAttention& attention, Case problem,
+                       const Split& split, const std::optional<AttentionOptions>& call) {
+  SCOPED_TRACE(fmt::format("{}, sequence {} x model {}, shards {}: {}", attention.name(),
+                           on.sequence().size(), on.model().size(), split.tokens,
+                           problem.describe()));
+  const Shape& shape = problem.shape;
+  DistributedAttention layer(on,
+                             {.num_heads = shape.heads,
+                              .num_kv_heads = shape.kv_heads,
+                              .sequence_first = split.sequence_first},
+                             attention);
+  const int64_t query_heads = shape.heads / on.model().size();
+  const HeadShare heads = layer->local_heads();
+  EXPECT_EQ(heads.query, (HeadRange{on.model().rank() * query_heads, query_heads}));
+  const TokenRun tokens = own_tokens(on.sequence(), split.tokens, shape.length);
+  const auto part = [&](size_t n, const at::Tensor& whole) {
+    const HeadRange range = n < 2 ? heads.query : heads.kv;
+    const at::Tensor own = own_samples(on, whole)
+                               .narrow(1, tokens.first, tokens.length)
+                               .narrow(2, range.first, range.count);
+    return (split.sequence_first ? own.transpose(0, 1) : own).contiguous();
+  };
+
+  AttentionOptions options = call.value_or(problem.options);
+  for (at::Tensor* tensor : {&options.key_mask, &options.document_ids, &options.bias}) {
+    *tensor = own_samples(on, *tensor);
+  }
+  const Tensors qkv{leaf(part(1, problem.q)), leaf(part(2, problem.k)), leaf(part(3, problem.v))};
+  const at::Tensor out = layer->forward(qkv[0], qkv[1], qkv[2], on_device(options));
+  EXPECT_TRUE(out.is_contiguous());
+  out.backward(part(0, problem.grad_out).to(device()));
+
+  // A KV head on several model ranks gets, on each, the gradient from that rank's query heads.
+  if (shape.kv_heads % on.model().size() != 0) {
+    problem.grad_out = problem.grad_out.clone();
+    problem.grad_out.slice(2, 0, heads.query.first).zero_();
+    problem.grad_out.slice(2, heads.query.first + query_heads).zero_();
+  }
+  Expected(problem).check({out.detach(), qkv[0].grad(), qkv[1].grad(), qkv[2].grad()}, part);
+}
+
+}  // namespace seqweave::test

@@ -1,0 +1,244 @@
+// Each kernel on its own, against float64.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/rand.h>
+
+#include <cmath>
+
+#include "tests/mpi/harness.h"
+
+namespace seqweave::test {
+namespace {
+
+class EachKernel : public OneRank, public testing::WithParamInterface<Kernel> {
+ protected:
+  void SetUp() override {
+    OneRank::SetUp();
+    if (!IsSkipped() && GetParam() != Kernel::kTiled && !device().is_cuda()) {
+      GTEST_SKIP() << "needs a GPU";
+    }
+  }
+
+  static at::ScalarType type() { return GetParam() == Kernel::kTiled ? at::kFloat : at::kBFloat16; }
+  static LocalAttention attention() {
+    return flash_attention().with_defaults({.kernel = GetParam()});
+  }
+
+  static Tensors run(Case problem) {
+    problem.options.kernel = GetParam();
+    return run_local(flash_attention(), problem);
+  }
+
+  static Tensors check(const Case& problem) {
+    SCOPED_TRACE(problem.describe());
+    Tensors results = run(problem);
+    Expected(problem).check(results);
+    return results;
+  }
+};
+
+/// The kernels that take every mask.
+class OurKernel : public EachKernel {};
+
+at::Tensor random_blocks(int64_t heads, int64_t n) {
+  return at::rand({heads, n, n}, at::detail::createCPUGenerator(3)).lt(0.5);
+}
+
+TEST_P(OurKernel, MatchesFloat64OverRandomShapesAndOptions) {
+  Random random(10);
+  const bool is_tiled = GetParam() == Kernel::kTiled;
+  for (int trial = 0; trial < (is_tiled ? 60 : 150); ++trial) {
+    SCOPED_TRACE(trial);
+    const int64_t kv_heads = random.between(1, 2);
+    const Shape shape{.batch = random.between(1, 2),
+                      .length = random.between(1, random.pick({40, 300, 600})),
+                      .heads = kv_heads * random.between(1, 3),
+                      .kv_heads = kv_heads,
+                      .dim = is_tiled ? random.pick({5, 16, 24})
+                                      : random.pick({8, 20, 64, 80, 128, 128, 160, 256})};
+    Case problem =
+        Case::random(random, shape,
+                     is_tiled ? random.pick({at::kDouble, at::kFloat, at::kBFloat16, at::kHalf})
+                              : random.pick({at::kBFloat16, at::kHalf}));
+    if (!is_tiled) problem.options.bias.reset();
+    check(problem);
+  }
+}
+
+TEST_P(EachKernel, MatchesFloat64OnPlainMasks) {
+  for (const bool causal : {false, true}) {
+    check({{2, 333, 4, 2, 64}, at::kBFloat16, {.causal = causal}});
+    check({{1, 257, 3, 1, 128}, at::kHalf, {.causal = causal, .scale = 0.05}});
+    if (GetParam() == Kernel::kCudnn) continue;
+    check({{1, 500, 2, 2, 32}, at::kBFloat16, {.causal = causal, .window = 77}});
+    check({{1, 200, 2, 1, 256}, at::kHalf, {.causal = causal, .window = 199}});
+  }
+}
+
+TEST_P(OurKernel, WalksListsOfSeveralThousandKeys) {
+  Case problem({1, 2500, 2, 1, 16}, type(), {.causal = true});
+  check(problem);
+  problem.options = {.sparsity = SparsityConfig{.horizontal_global_attention = true}};
+  check(problem);
+}
+
+TEST_P(OurKernel, AddsNoBlocksToRandomPerHeadLayoutsUnderGqa) {
+  check(
+      {{1, 384, 8, 2, 32}, type(), {.layout = BlockLayout::from_dense(random_blocks(8, 24), 16)}});
+}
+
+TEST_P(OurKernel, GivesExactZerosForAnEmptyRowAndColumn) {
+  const at::Tensor blocks = random_blocks(2, 20);
+  blocks.slice(1, 8, 17).zero_();  // More than a whole work item.
+  blocks.select(2, 3).zero_();
+  const Tensors results =
+      check({{1, 320, 2, 2, 32}, type(), {.layout = BlockLayout::from_dense(blocks, 16)}});
+  for (const int n : {0, 1}) EXPECT_FALSE(results[n].slice(1, 128, 272).any().item<bool>());
+  for (const int n : {2, 3}) EXPECT_FALSE(results[n].slice(1, 48, 64).any().item<bool>());
+  check({{1, 320, 2, 2, 32}, type(), {.layout = BlockLayout::from_dense(blocks.zero_(), 16)}});
+}
+
+TEST_P(OurKernel, TakesCausalWrittenAsALayoutAtEveryHeadDim) {
+  const BlockLayout lower = BlockLayout::from_dense(at::ones({1, 9, 9}).tril(), 16);
+  for (int64_t dim = 16; dim <= 256; dim += 16) {
+    check({{1, 144, 1, 1, dim}, type(), {.causal = true, .layout = lower}});
+  }
+}
+
+TEST_P(OurKernel, KeepsAUnidirectionalLayoutFromSeeingAheadInsideABlock) {
+  Case problem({1, 128, 2, 2, 32}, type(), {.sparsity = SparsityConfig{.unidirectional = true}});
+  const at::Tensor before = run(problem).front();
+  constexpr int64_t kChanged = 71;
+  problem.k.select(1, kChanged).add_(5);
+  problem.v.select(1, kChanged).add_(5);
+  const at::Tensor after = run(problem).front();
+  EXPECT_TRUE(before.slice(1, 0, kChanged).equal(after.slice(1, 0, kChanged)));
+  EXPECT_FALSE(before.select(1, kChanged).equal(after.select(1, kChanged)));
+}
+
+TEST_P(OurKernel, IgnoresWhatPaddedKeysHold) {
+  const at::Tensor real = at::ones({2, 150}, at::kBool);
+  real[0].slice(0, 97).zero_();
+  real[1].zero_();
+  Case problem({2, 150, 2, 1, 32}, type(), {.key_mask = real});
+  const Expected expected(problem);
+  for (const at::Tensor& kv : {problem.k, problem.v}) {
+    kv.masked_fill_(real.logical_not().view({2, 150, 1, 1}), NAN);
+  }
+  expected.check(run(problem));
+}
+
+TEST_P(OurKernel, SurvivesScoresHundredsApart) {
+  const Case problem({1, 300, 1, 1, 32}, type(), {.causal = true});
+  problem.k.slice(1, 130, 140).mul_(64);
+  check(problem);
+}
+
+TEST_P(EachKernel, ReadsNothingOutsideStridedRows) {
+  for (const int64_t dim : {48, 80, 112}) {
+    for (const int64_t offset : {8, 3}) {
+      Case problem({2, 131, 2, 1, dim}, type(), {.causal = true});
+      const Expected expected(problem);
+      for (at::Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.grad_out}) {
+        const at::Tensor around =
+            at::full({2, 133, 3, dim + 16}, NAN, at::device(device()).dtype(type()));
+        *tensor = around.narrow(1, 1, 131)
+                      .narrow(2, 1, tensor->size(2))
+                      .narrow(3, offset, dim)
+                      .copy_(*tensor);
+      }
+      expected.check(run(problem));
+    }
+  }
+}
+
+TEST_P(EachKernel, TakesViewsOfAFusedTensorPastTwoToThe31Elements) {
+  Case problem({1, 520, 1, 1, 64}, at::kBFloat16, {.causal = true});
+  const Expected expected(problem);
+  const at::Tensor fused =
+      at::empty({1, 520, 66000, 64}, at::device(device()).dtype(at::kBFloat16));
+  int64_t head = 65990;
+  for (at::Tensor* tensor : {&problem.q, &problem.k, &problem.v, &problem.grad_out}) {
+    *tensor = fused.narrow(2, head++, 1).copy_(*tensor);
+  }
+  expected.check(run(problem));
+}
+
+TEST_P(EachKernel, TakesHeadsThatCutThroughKvGroups) {
+  Case whole({1, 160, 9, 3, 64}, type(), {.causal = true});
+  whole.grad_out.slice(2, 0, 5).zero_();
+  const Tensors qkv{leaf(whole.q.slice(2, 5)), leaf(whole.k.slice(2, 1)),
+                    leaf(whole.v.slice(2, 1))};
+  const at::Tensor out =
+      attention()(qkv[0], qkv[1], qkv[2], whole.options, {9, 5, 3, 0, 160, {{0, 160}}, {{0, 160}}});
+  out.backward(whole.grad_out.slice(2, 5).to(device()));
+  Expected(whole).check(
+      {out, qkv[0].grad(), qkv[1].grad(), qkv[2].grad()},
+      [](size_t n, const at::Tensor& all) { return all.slice(2, n < 2 ? 5 : 1); });
+}
+
+TEST_P(OurKernel, TakesPositionsThatStartInsideBlocks) {
+  const std::vector<TokenRun> queries{{5, 70}, {77, 2}, {200, 99}};
+  const std::vector<TokenRun> keys{{3, 41}, {130, 170}};
+  const auto take = [](const at::Tensor& whole, const std::vector<TokenRun>& runs) {
+    Tensors parts;
+    for (const TokenRun& run : runs) parts.push_back(whole.narrow(1, run.first, run.length));
+    return at::cat(parts, 1);
+  };
+  const auto held = [](const std::vector<TokenRun>& runs) {
+    at::Tensor mask = at::full({1, 300}, 0, at::kBool);
+    for (const TokenRun& run : runs) mask.narrow(1, run.first, run.length).fill_(1);
+    return mask;
+  };
+  Random random(11);
+  for (int trial = 0; trial < 20; ++trial) {
+    Case whole = Case::random(random, {1, 300, 2, 1, 32}, type());
+    whole.options.bias.reset();
+    SCOPED_TRACE(whole.describe());
+    const Tensors qkv{leaf(take(whole.q, queries)), leaf(take(whole.k, keys)),
+                      leaf(take(whole.v, keys))};
+    const at::Tensor out = attention()(qkv[0], qkv[1], qkv[2], on_device(whole.options),
+                                       {2, 0, 2, 0, 300, queries, keys});
+    out.backward(take(whole.grad_out, queries).to(device()));
+    // The whole problem gives the same if the other keys are padding and the other queries unused.
+    at::Tensor& mask = whole.options.key_mask;
+    mask = mask.defined() ? mask.logical_and(held(keys)) : held(keys);
+    whole.grad_out.mul_(held(queries).view({1, 300, 1, 1}));
+    Expected(whole).check(
+        {out, qkv[0].grad(), qkv[1].grad(), qkv[2].grad()},
+        [&](size_t n, const at::Tensor& all) { return take(all, n < 2 ? queries : keys); });
+  }
+}
+
+TEST_P(OurKernel, HandlesALengthWhoseScoresCouldNeverBeStored) {
+  constexpr int64_t kLength = 1 << 18;
+  constexpr int64_t kTail = 256;
+  const AttentionOptions options{
+      .sparsity = SparsityConfig{.mode = SparsityMode::kVariable, .global_block_indices = {}}};
+  const Case problem({1, kLength, 1, 1, 16}, type(), options);
+  Tensors results = run(problem);
+  // Windows do not see each other, so the last few are a problem of their own.
+  Case tail({1, kTail, 1, 1, 16}, type(), options);
+  for (const auto tensor : {&Case::q, &Case::k, &Case::v, &Case::grad_out}) {
+    tail.*tensor = (problem.*tensor).slice(1, -kTail);
+  }
+  for (at::Tensor& result : results) result = result.slice(1, -kTail);
+  Expected(tail).check(results);
+}
+
+std::string name_of(const testing::TestParamInfo<Kernel>& info) {
+  return std::string(kernel_name(info.param));
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernels, OurKernel, testing::Values(Kernel::kTiled, Kernel::kPortable),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(Kernels, EachKernel,
+                         testing::Values(Kernel::kTiled, Kernel::kPortable, Kernel::kFlashAttention,
+                                         Kernel::kCudnn),
+                         name_of);
+
+}  // namespace
+}  // namespace seqweave::test

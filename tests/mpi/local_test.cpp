@@ -1,0 +1,174 @@
+// Local attention as a caller meets it: dense, dispatch, defaults and refusals.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/InferenceMode.h>
+
+#include <cmath>
+
+#include "tests/mpi/harness.h"
+
+namespace seqweave::test {
+namespace {
+
+using Local = OneRank;
+
+TEST_F(Local, DenseMatchesFloat64OverRandomShapesAndOptions) {
+  Random random(20);
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t kv_heads = random.between(1, 3);
+    const Case problem = Case::random(
+        random, {random.between(1, 2), random.between(1, 150), 2 * kv_heads, kv_heads, 12},
+        random.pick({at::kDouble, at::kFloat, at::kBFloat16, at::kHalf}));
+    SCOPED_TRACE(problem.describe());
+    Expected(problem).check(run_local(dense_attention(), problem));
+  }
+}
+
+TEST_F(Local, TakesALayoutAndABiasAt1025Tokens) {
+  const at::Tensor bias = at::randn({1, 2, 1025, 1025}, at::detail::createCPUGenerator(1));
+  const Case problem({1, 1025, 2, 2, 16}, at::kFloat, {.sparsity = SparsityConfig{}, .bias = bias});
+  Expected(problem).check(run_local(block_sparse_attention(), problem));
+}
+
+TEST_F(Local, GivesZerosWhereABiasHidesEveryKey) {
+  const at::Tensor bias = at::zeros({1, 1, 20, 1});
+  bias.select(2, 7).fill_(-INFINITY);
+  for (const LocalAttention& attention : {dense_attention(), flash_attention()}) {
+    const Tensors results = run_local(attention, {{1, 20, 2}, at::kFloat, {.bias = bias}});
+    EXPECT_FALSE(results.front().select(1, 7).any().item<bool>());
+    for (const at::Tensor& result : results) EXPECT_TRUE(result.isfinite().all().item<bool>());
+  }
+}
+
+TEST_F(Local, TakesNoTokensAndNoSamples) {
+  for (const LocalAttention& attention : {dense_attention(), flash_attention()}) {
+    for (const Shape& shape : {Shape{2, 0, 2, 1}, Shape{0, 5, 2, 1}}) {
+      const Case problem(shape, at::kBFloat16, {.sparsity = SparsityConfig{}});
+      const Tensors results = run_local(attention, problem);
+      EXPECT_EQ(results[0].sizes(), problem.q.sizes());
+      EXPECT_EQ(results[2].sizes(), problem.k.sizes());
+    }
+  }
+}
+
+TEST_F(Local, TakesAnyStridesAndAGradientThatIsBroadcast) {
+  Case problem({2, 140, 2, 2, 32}, at::kBFloat16, {.causal = true});
+  problem.grad_out.fill_(1);
+  for (const at::Tensor& q : {problem.q, problem.q.mT().contiguous().mT(),
+                              problem.q.transpose(1, 2).contiguous().transpose(1, 2)}) {
+    for (const Kernel kernel :
+         {Kernel::kAuto, device().is_cuda() ? Kernel::kPortable : Kernel::kTiled}) {
+      const Tensors qkv{leaf(q), leaf(problem.k), leaf(problem.v)};
+      const at::Tensor out =
+          flash_attention()(qkv[0], qkv[1], qkv[2], {.causal = true, .kernel = kernel});
+      out.sum().backward();
+      Expected(problem).check({out, qkv[0].grad(), qkv[1].grad(), qkv[2].grad()});
+    }
+  }
+}
+
+TEST_F(Local, RunsInInferenceMode) {
+  const Case problem({1, 200, 2, 1, 64}, at::kBFloat16, {.causal = true});
+  const at::Tensor trained = run_local(flash_attention(), problem).front();
+  const c10::InferenceMode inference;
+  EXPECT_TRUE(trained.equal(flash_attention()(problem.q.to(device()), problem.k.to(device()),
+                                              problem.v.to(device()), problem.options)));
+}
+
+TEST_F(Local, ACallsOptionsComeBeforeTheDefaults) {
+  const LocalAttention attention = flash_attention().with_defaults({.causal = true, .window = 9});
+  Case problem({1, 40, 2}, at::kFloat, {.causal = false});
+  const Tensors results = run_local(attention, problem);
+  problem.options.window = 9;
+  Expected(problem).check(results);
+}
+
+TEST_F(Local, PicksTheFastestKernelThatHonoursTheOptions) {
+  if (!device().is_cuda()) GTEST_SKIP() << "needs a GPU";
+  const at::Tensor x = at::zeros({1, 256, 2, 64}, at::device(device()).dtype(at::kBFloat16));
+  const auto expect_kernel = [&](const at::Tensor& q, const AttentionOptions& options,
+                                 const char* part) {
+    const std::string text = flash_attention().explain(q, q, q, options);
+    EXPECT_NE(text.find(part), std::string::npos) << text;
+  };
+  const std::string plain = flash_attention().explain(x, x, x, {.causal = true});
+  EXPECT_TRUE(plain == "flash on the cudnn kernel" ||
+              plain == "flash on the flash_attention kernel")
+      << plain;
+  expect_kernel(x, {.window = 9}, "on the flash_attention kernel");
+  expect_kernel(x, {.dropout = 0.1}, "on the portable kernel");
+  expect_kernel(x, {.sparsity = SparsityConfig{}}, "on the portable kernel");
+  expect_kernel(x, {.bias = x.new_zeros({1, 1, 1, 1})}, "portable takes no bias");
+  expect_kernel(x.to(at::kFloat), {}, "on the tiled kernel");
+  expect_error([&] { flash_attention()(x, x, x, {.dropout = 0.1, .kernel = Kernel::kCudnn}); },
+               {"cudnn", "dropout"});
+}
+
+TEST_F(Local, NamesTheDeviceThatAGpuKernelCannotServe) {
+  const at::Tensor x = at::zeros({1, 32, 2, 16}, at::kBFloat16);
+  expect_error([&] { flash_attention()(x, x, x, {.kernel = Kernel::kPortable}); },
+               {"portable", "cpu"});
+  EXPECT_EQ(flash_attention().explain(x, x, x), "flash on the tiled kernel");
+}
+
+TEST_F(Local, RefusesBadTensorsWithTheirShapes) {
+  const at::Tensor x = at::zeros({2, 32, 4, 16}, device());
+  const auto refused = [&](const at::Tensor& k, std::initializer_list<std::string_view> parts) {
+    expect_error([&] { flash_attention()(x, k, k); }, parts);
+  };
+  refused({}, {"undefined"});
+  refused(x[0], {"four dimensions", "[32, 4, 16]"});
+  refused(x.to(at::kHalf), {"one type", "Half"});
+  refused(x.narrow(2, 0, 3), {"3 KV heads", "4 query heads"});
+  refused(x.narrow(1, 0, 9), {"32 tokens", "9"});
+  refused(x.narrow(3, 0, 8), {"head dim", "[2, 32, 4, 8]"});
+  expect_error([&] { flash_attention()(x, x, x, {}, {4, 1, 1, 0, 32, {{0, 32}}, {{0, 32}}}); },
+               {"4 heads from head 1"});
+  expect_error([&] { flash_attention()(x, x, x, {}, {4, 0, 1, 0, 32, {{1, 32}}, {{0, 32}}}); },
+               {"within 32 tokens"});
+}
+
+TEST_F(Local, RefusesOptionsThatItCannotHonour) {
+  const at::Tensor x = at::zeros({2, 32, 4, 16}, device());
+  const auto refused = [&](const AttentionOptions& options,
+                           std::initializer_list<std::string_view> parts) {
+    for (const LocalAttention& attention : {dense_attention(), flash_attention()}) {
+      expect_error([&] { attention(x, x, x, on_device(options)); }, parts);
+    }
+  };
+  refused({.scale = NAN}, {"scale"});
+  refused({.window = 0}, {"window"});
+  refused({.dropout = 1.0}, {"dropout"});
+  refused({.layout = BlockLayout::from_config({}, 8, 32)}, {"8 heads", "has 4"});
+  refused({.layout = BlockLayout::from_config({}, 4, 64)}, {"64 tokens", "32"});
+  refused({.key_mask = at::ones({2, 32})}, {"key_mask", "bool"});
+  refused({.document_ids = at::ones({2, 16}, at::kLong)}, {"document_ids", "[2, 32]", "[2, 16]"});
+  refused({.bias = at::ones({2, 3, 32, 32})}, {"bias", "[2, 4, 32, 32]"});
+  refused({.extras = {{"softcap", 30.0}}}, {"softcap"});
+  expect_error([&] { block_sparse_attention()(x, x, x); }, {"needs a layout"});
+  expect_error([&] { dense_attention()(x, x, x, {.kernel = Kernel::kTiled}); }, {"dense", "tiled"});
+}
+
+TEST_F(Local, RefusesASecondDerivative) {
+  const at::Tensor x = leaf(at::ones({1, 4, 1, 8}));
+  const at::Tensor loss = flash_attention()(x, x, x).sum();
+  expect_error([&] { loss.backward({}, std::nullopt, /*create_graph=*/true); }, {"create_graph"});
+}
+
+TEST_F(Local, ALayoutSurvivesTheWayThroughATensor) {
+  const BlockLayout layout = BlockLayout::from_config(
+      {.mode = SparsityMode::kBigBird, .different_layout_per_head = true, .num_random_blocks = 2},
+      3, 500);
+  const at::Tensor blocks = layout.to_dense();
+  const BlockLayout again = BlockLayout::from_dense(blocks.to(device(), at::kLong), 16, 500);
+  EXPECT_TRUE(again.to_dense().equal(blocks));
+  EXPECT_EQ(again.seq_len(), 500);
+  EXPECT_DOUBLE_EQ(again.density(), blocks.to(at::kDouble).mean().item<double>());
+  expect_error([&] { BlockLayout::from_dense(blocks, 24); }, {"multiple of 16", "24"});
+  expect_error([&] { BlockLayout::from_dense(blocks, 16, 400); }, {"25 blocks", "32"});
+}
+
+}  // namespace
+}  // namespace seqweave::test

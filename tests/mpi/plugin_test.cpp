@@ -1,0 +1,64 @@
+#include <ATen/ops/arange.h>
+
+#include "tests/mpi/harness.h"
+
+namespace seqweave::test {
+namespace {
+
+/// [1, heads, length, length] of slope x distance.
+at::Tensor alibi(const at::Tensor& slopes, int64_t length) {
+  const at::Tensor positions = at::arange(length, slopes.options());
+  return positions.sub(positions.unsqueeze(1)).abs().mul(slopes.neg().view({1, -1, 1, 1}));
+}
+
+TEST(PlugIn, IndexesItsPerHeadExtrasThroughThePlacement) {
+  const auto plug_in = [](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                          const AttentionOptions& options, const Placement& placement) {
+    const at::Tensor own_slopes =
+        std::get<at::Tensor>(options.extras.at("slopes")).narrow(0, placement.head(0), q.size(2));
+    return dense_attention()(q, k, v,
+                             {.causal = options.causal, .bias = alibi(own_slopes, q.size(1))});
+  };
+  const at::Tensor slopes = at::arange(1, 25).mul(0.05);
+  for (const auto& [sequence, model] : mesh_sizes()) {
+    const Mesh& on = mesh(sequence, model);
+    check_distributed(
+        on, plug_in,
+        {{on.data().size(), 33, 24, 3}, at::kFloat, {.causal = true, .bias = alibi(slopes, 33)}},
+        {}, AttentionOptions{.causal = true, .extras = {{"slopes", slopes.to(device())}}});
+  }
+}
+
+TEST(PlugIn, IsSelectedByAConfigAndGetsItsOptionsUntouched) {
+  static int calls = 0;
+  register_attention("recording", [](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                     AttentionOptions options, const Placement& placement) {
+    ++calls;
+    EXPECT_EQ(std::get<int64_t>(options.extras.at("from_config")), 3);
+    EXPECT_EQ(std::get<std::string>(options.extras.at("replaced")), "by the call");
+    options.extras.clear();
+    return flash_attention()(q, k, v, options, placement);
+  });
+  const Config config = Config::parse(R"({
+      "attention": {"type": ["flash", "recording"], "window": 40, "extras": {"from_config": 3, "replaced": "no"}},
+      "sparse_attention": {"mode": "local"}})");
+  EXPECT_EQ(make_attention(config, 2).name(), "flash");
+  const Mesh& on = mesh(world_size());
+  Case problem({1, 100, 9, 3}, at::kFloat, {.window = 40});
+  check_distributed(on, make_attention(config, 0), problem, {}, AttentionOptions{});
+  problem.options.sparsity = config.sparse_attention;
+  check_distributed(on, make_attention(config, 1), problem, {},
+                    AttentionOptions{.extras = {{"replaced", "by the call"}}});
+  EXPECT_EQ(calls, 1);
+}
+
+TEST(PlugIn, NamesAreCheckedBothWays) {
+  const auto identity = [](const at::Tensor& q, auto&&...) { return q; };
+  expect_error([&] { register_attention("flash", identity); }, {"already registered"});
+  expect_error([&] { register_attention("empty", {}); }, {"empty function"});
+  expect_error<ConfigError>([] { make_attention({.attention = {.types = {"flush"}}}); },
+                            {"\"flush\"", "block_sparse, dense, flash"});
+}
+
+}  // namespace
+}  // namespace seqweave::test

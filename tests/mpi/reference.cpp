@@ -1,0 +1,212 @@
+#include "tests/mpi/reference.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/rand.h>
+#include <ATen/ops/randn.h>
+
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "tests/mpi/harness.h"
+
+namespace seqweave::test {
+namespace {
+
+template <class Rule>
+at::Tensor tabulate(const Shape& shape, const Rule& rule) {
+  at::Tensor table = at::empty({shape.batch, shape.heads, shape.length, shape.length}, at::kBool);
+  auto* cell = table.data_ptr<bool>();
+  for (int64_t b = 0; b < shape.batch; ++b) {
+    for (int64_t h = 0; h < shape.heads; ++h) {
+      for (int64_t i = 0; i < shape.length; ++i) {
+        for (int64_t j = 0; j < shape.length; ++j) *cell++ = rule(b, h, i, j);
+      }
+    }
+  }
+  return table;
+}
+
+at::Tensor visible_scores(const Case& problem) {
+  const Shape& shape = problem.shape;
+  const AttentionOptions& options = problem.options;
+  const int64_t length = shape.length;
+  std::optional<BlockLayout> layout = options.layout;
+  bool unidirectional = false;
+  if (const auto& config = options.sparsity) {
+    layout = BlockLayout::from_config(*config, shape.heads, length);
+    unidirectional = config->mode != SparsityMode::kDense &&
+                     config->unidirectional.value_or(config->mode == SparsityMode::kLocal);
+  }
+  const bool causal = options.causal.value_or(unidirectional);
+  const int64_t window = options.window.value_or(length);
+  const int64_t block = layout ? layout->block() : length + 1;
+  const at::Tensor blocks =
+      layout ? layout->to_dense() : at::full({shape.heads, 1, 1}, 1, at::kBool);
+  const auto is_set = blocks.accessor<bool, 3>();
+  const bool* real = options.key_mask.defined() ? options.key_mask.data_ptr<bool>() : nullptr;
+  std::vector<int64_t> document(shape.batch * length);
+  if (options.document_ids.defined()) {
+    const auto* ids = options.document_ids.data_ptr<int64_t>();
+    for (size_t n = 1; n < document.size(); ++n) {
+      document[n] = document[n - 1] + (ids[n] != ids[n - 1] ? 1 : 0);
+    }
+  }
+  return tabulate(shape, [&](int64_t b, int64_t h, int64_t i, int64_t j) {
+    return (!causal || j <= i) && std::abs(i - j) < window && is_set[h][i / block][j / block] &&
+           (real == nullptr || real[b * length + j]) &&
+           document[b * length + i] == document[b * length + j];
+  });
+}
+
+uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16U) * 0x21f0aaadU;
+  x = (x ^ x >> 15U) * 0x735a2d97U;
+  return x ^ x >> 15U;
+}
+
+at::Tensor uniform(at::IntArrayRef sizes, Random& random) {
+  return at::rand(sizes, at::detail::createCPUGenerator(random.between(0, 1 << 30)));
+}
+
+void add_random_layout(Random& random, const Shape& shape, AttentionOptions& options) {
+  if (!random.one_in(3)) {
+    options.sparsity = random.sparsity();
+    return;
+  }
+  const int64_t block = random.pick({16, 32});
+  const int64_t n = (shape.length + block - 1) / block;
+  options.layout =
+      BlockLayout::from_dense(uniform({shape.heads, n, n}, random).lt(0.5), block, shape.length);
+}
+
+}  // namespace
+
+Case::Case(const Shape& sizes, at::ScalarType dtype, AttentionOptions given, uint64_t seed)
+    : shape(sizes), type(dtype), options(std::move(given)) {
+  const at::Generator generator = at::detail::createCPUGenerator(seed);
+  const auto draw = [&](int64_t heads) {
+    return at::randn({shape.batch, shape.length, heads, shape.dim}, generator).to(type);
+  };
+  q = draw(shape.heads);
+  k = draw(shape.kv_heads);
+  v = draw(shape.kv_heads);
+  grad_out = draw(shape.heads);
+}
+
+Case Case::random(Random& random, Shape shape, at::ScalarType dtype) {
+  // Over a handful of tokens the plain version's largest error is luck, and no measure for a bound.
+  while (shape.batch * shape.length < 64) shape.batch *= 2;
+  AttentionOptions options;
+  const std::vector<int64_t> per_token{shape.batch, shape.length};
+  if (!random.one_in(3)) options.causal = random.one_in(2);
+  if (random.one_in(3)) options.scale = random.between(2, 12) / 8.0 / std::sqrt(shape.dim);
+  if (random.one_in(3)) options.window = random.between(1, static_cast<int>(shape.length) + 1);
+  if (random.one_in(2)) add_random_layout(random, shape, options);
+  if (random.one_in(4)) {
+    // Scattered, and in runs long enough to empty whole tiles.
+    options.key_mask =
+        uniform(per_token, random)
+            .lt(0.8)
+            .logical_and(uniform(per_token, random).lt(0.02).cumsum(1).remainder(2).eq(0));
+  }
+  if (random.one_in(4)) {
+    // Ids come back, and are a new document each time.
+    options.document_ids = uniform(per_token, random).lt(0.02).cumsum(1).remainder(2);
+  }
+  if (random.one_in(4)) {
+    options.dropout = random.pick({0.1, 0.5});
+    options.dropout_seed = at::full({1}, random.between(-9, 9) * 0x0123456789abcdef, at::kLong);
+  }
+  if (random.one_in(6)) {
+    std::vector<int64_t> sizes{shape.batch, shape.heads, shape.length, shape.length};
+    for (int dim = 0; dim < 3; ++dim) sizes[dim] = random.one_in(2) ? 1 : sizes[dim];
+    options.bias = uniform(sizes, random).mul(3).to(dtype);
+  }
+  return {shape, dtype, options, static_cast<uint64_t>(random.between(0, 1 << 30))};
+}
+
+std::string Case::describe() const {
+  return fmt::format(
+      "q {}, {} KV heads, causal {}, window {}, dropout {}, layout {}, padding {}, documents {}, "
+      "bias {}",
+      q, shape.kv_heads, options.causal.value_or(false), options.window.value_or(0),
+      options.dropout.value_or(0), options.layout || options.sparsity, options.key_mask.defined(),
+      options.document_ids.defined(), options.bias);
+}
+
+at::Tensor kept_weights(const Shape& shape, double probability, int64_t seed) {
+  const auto low = static_cast<uint32_t>(seed);
+  const auto high = static_cast<uint32_t>(static_cast<uint64_t>(seed) >> 32U);
+  return tabulate(shape, [&](uint32_t b, uint32_t h, uint32_t i, uint32_t j) {
+    const auto key = [&](uint32_t start, uint32_t position) {
+      return mix(mix(mix(mix(start) ^ b) ^ h) ^ mix(position));
+    };
+    return mix(key(mix(low ^ 1U) ^ high, i) ^ key(mix(high ^ 2U) ^ low, j)) >=
+           std::floor(probability * 0x1p32);
+  });
+}
+
+Tensors plain_attention(const Case& problem, at::ScalarType type, c10::Device device) {
+  const Shape& shape = problem.shape;
+  const AttentionOptions& options = problem.options;
+  Tensors inputs{problem.q, problem.k, problem.v};
+  if (options.bias.defined()) inputs.push_back(options.bias);
+  for (at::Tensor& input : inputs) input = input.to(device, type).detach().requires_grad_();
+  const auto by_head = [&](const at::Tensor& x) {
+    return x.repeat_interleave(shape.heads / x.size(2), 2).transpose(1, 2);
+  };
+
+  at::Tensor scores = by_head(inputs[0])
+                          .matmul(by_head(inputs[1]).mT())
+                          .mul(options.scale.value_or(1 / std::sqrt(shape.dim)));
+  if (options.bias.defined()) scores = scores.add(inputs[3]);
+  const at::Tensor visible = visible_scores(problem).to(device);
+  const at::Tensor has_keys = visible.any(-1, /*keepdim=*/true);
+  at::Tensor weights = scores.masked_fill(visible.logical_not().logical_and(has_keys), -INFINITY)
+                           .softmax(-1)
+                           .mul(has_keys);
+  if (const double dropout = options.dropout.value_or(0); dropout > 0) {
+    const at::Tensor kept = kept_weights(shape, dropout, options.dropout_seed.item<int64_t>());
+    weights = weights.mul(kept.to(device)).div(1 - dropout);
+  }
+  const at::Tensor out = weights.matmul(by_head(inputs[2])).transpose(1, 2);
+  out.backward(problem.grad_out.to(device, type));
+
+  Tensors results{out.detach()};
+  for (const at::Tensor& input : inputs) results.push_back(input.grad());
+  for (at::Tensor& result : results) result = result.to(at::kCPU, at::kDouble);
+  return results;
+}
+
+double distance(const at::Tensor& a, const at::Tensor& b) {
+  EXPECT_EQ(a.sizes(), b.sizes());
+  if (a.numel() == 0) return 0;
+  return a.to(at::kCPU, at::kDouble).sub(b.to(at::kCPU, at::kDouble)).abs().max().item<double>();
+}
+
+Expected::Expected(const Case& problem) : exact_(plain_attention(problem, at::kDouble, at::kCPU)) {
+  const bool is_16_bit = sum_type(problem.type) != problem.type;
+  const Tensors plain = is_16_bit ? plain_attention(problem, problem.type, device()) : exact_;
+  const double rounding = problem.type == at::kDouble ? 1e-12 : 2e-5;
+  for (size_t n = 0; n < exact_.size(); ++n) {
+    // The second term is float32's own error. It matters to a 16-bit type only where the plain
+    // result happens to be exact, as a dq of all zeros is.
+    const double size = std::max(exact_[n].abs().max().item<double>(), 1.0);
+    bounds_.push_back(std::max(2 * distance(plain[n], exact_[n]), rounding * size));
+  }
+}
+
+void Expected::check(const Tensors& actual,
+                     const std::function<at::Tensor(size_t, const at::Tensor&)>& part) const {
+  constexpr std::array kNames{"out", "dq", "dk", "dv", "dbias"};
+  EXPECT_GE(actual.size(), 4U);
+  for (size_t n = 0; n < actual.size(); ++n) {
+    EXPECT_LE(distance(actual[n], part ? part(n, exact_.at(n)) : exact_.at(n)), bounds_.at(n))
+        << kNames.at(n);
+  }
+}
+
+}  // namespace seqweave::test

@@ -1,0 +1,61 @@
+// Attention written out plainly, sharing no code with the library but `BlockLayout::to_dense`.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "seqweave/options.h"
+#include "support/tensors.h"
+#include "tests/host/support.h"
+
+namespace seqweave::test {
+
+struct Shape {
+  int64_t batch = 1;
+  int64_t length = 0;
+  int64_t heads = 1;
+  int64_t kv_heads = heads;
+  int64_t dim = 16;
+};
+
+/// A whole problem, on the CPU.
+struct Case {
+  /// Random inputs that are the same on every rank.
+  Case(const Shape& sizes, at::ScalarType dtype, AttentionOptions given = {}, uint64_t seed = 0);
+
+  /// Random options too, over all that the built-in attentions take. A short case gets more samples.
+  static Case random(Random& random, Shape shape, at::ScalarType dtype);
+
+  [[nodiscard]] std::string describe() const;
+
+  Shape shape;
+  at::ScalarType type;
+  AttentionOptions options;
+  at::Tensor q, k, v, grad_out;
+};
+
+/// out, dq, dk, dv and, if there is a bias, its gradient: computed in `type` on `device`, returned
+/// in float64 on the CPU.
+Tensors plain_attention(const Case& problem, at::ScalarType type, c10::Device device);
+
+/// Bool [batch, heads, length, length]: the weights that dropout keeps, by docs/attention.md.
+at::Tensor kept_weights(const Shape& shape, double probability, int64_t seed);
+
+/// The float64 results, and how far from each a result in the case's type may lie.
+class Expected {
+ public:
+  explicit Expected(const Case& problem);
+
+  /// `part(n, whole)` picks out what `actual[n]` should be.
+  void check(const Tensors& actual,
+             const std::function<at::Tensor(size_t, const at::Tensor&)>& part = {}) const;
+
+ private:
+  Tensors exact_;
+  std::vector<double> bounds_;
+};
+
+/// The largest absolute difference; NaN if there is a NaN.
+double distance(const at::Tensor& a, const at::Tensor& b);
+
+}  // namespace seqweave::test

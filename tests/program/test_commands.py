@@ -1,0 +1,76 @@
+import pytest
+from launch import MPIRUN, PROGRAM, ROOT, records, run, seqweave
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_check_passes_on_a_mesh_with_uneven_heads(dtype):
+    settings = {
+        "model.num_attention_heads": 18,
+        "model.num_key_value_heads": 3,
+        "model.head_dim": 32,
+        "attention.dropout": 0.1,
+        "train.seq_len": 301,
+        "train.dtype": dtype,
+    }
+    [result] = records(seqweave("check", "model_parallel.json", settings, ranks=4))
+    assert result["ok"] is True
+    assert all(0 < result[name] <= result["tolerance"] for name in ["out", "dq", "dk", "dv"])
+
+
+def test_check_fails_where_the_type_cannot_give_the_answer():
+    settings = {"attention.scale": 1e30, "train.dtype": "float16", "train.seq_len": 64}
+    [result] = records(seqweave("check", "flash.json", settings, ranks=2, status=1))
+    assert result["ok"] is False
+
+
+def test_bench_reports_each_part():
+    [result] = records(seqweave("bench", "block_sparse.json", {"train.seq_len": 129}, ranks=2))
+    assert result["attention"].startswith("block_sparse on the ")
+    for key in ["layer_ms", "kernel_ms", "exchange_ms", "agreement_ms", "peak_memory_bytes"]:
+        assert result[key] > 0
+
+
+def test_layout_needs_no_mpirun():
+    settings = {"train.seq_len": 90}
+    [result] = records(seqweave("layout", "block_sparse.json", settings))
+    assert len(result["layout"]) == 8
+    assert result["layout"][1] == ["100000", "110000", "111000", "111100", "001010", "001011"]
+    drawn = seqweave("layout", "block_sparse.json", settings, flags=()).stdout
+    assert f"density {100 * result['density']:.2f}%" in drawn
+    assert "..#.##" in drawn
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sequence_parallel_degree": 2}, 'did you mean "sequence_parallel_size"'),
+        ({"sequence_parallel_size": 2}, "does not divide the job's 3 ranks"),
+        ({"sequence_parallel_size": 1}, "train.batch_size 4 must be a multiple of 3"),
+        ({"model.num_attention_heads": 2}, "more than the 2 heads"),
+        ({"attention.type": "flush"}, '"flush" is not known'),
+        ({"train.data": "no-such-text"}, "no-such-text"),
+    ],
+)
+def test_a_bad_config_is_reported_once_with_status_two(settings, message):
+    result = seqweave("train", "default.json", settings, ranks=3, status=2)
+    assert result.stderr.count(message) == 1
+    assert result.stdout == ""
+
+
+def test_an_error_on_some_ranks_ends_the_others():
+    good = [PROGRAM, "train", ROOT / "configs" / "default.json"]
+    bad = [*good, "--set", "train.data=no-such-text"]
+    result = run(MPIRUN, "-n", 1, *good, ":", "-n", 2, *bad, status=2)
+    assert result.stderr.count("seqweave: error: ") == 1
+    assert "rank 1: train.data" in result.stderr
+
+
+def test_usage():
+    assert "layout" in run(PROGRAM, "--help").stdout
+    assert "train, check, bench or layout" in run(PROGRAM, "fly", status=2).stderr
+    assert run(MPIRUN, "-n", 2, PROGRAM, "train", status=2).stderr.count("CONFIG is required") == 1
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("h100x8.json", 8), ("model_parallel.json", 4)])
+def test_a_config_says_how_many_ranks_it_needs(name, ranks):
+    assert int(seqweave("ranks", name).stdout) % ranks == 0
