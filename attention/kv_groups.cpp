@@ -2,6 +2,8 @@
 
 #include <ATen/ops/cat.h>
 
+#include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "support/differentiable.h"
@@ -11,8 +13,11 @@ namespace {
 
 /// How many of the query heads use each KV head.
 std::vector<int64_t> group_sizes(const Placement& placement, int64_t query_heads) {
-  std::vector<int64_t> sizes(placement.kv_head(query_heads - 1) + 1);
-  for (int64_t head = 0; head < query_heads; ++head) ++sizes[placement.kv_head(head)];
+  std::vector<int64_t> sizes;
+  for (int64_t head = 0; head < query_heads; ++head) {
+    if (placement.kv_head(head) == std::ssize(sizes)) sizes.push_back(0);
+    ++sizes.back();
+  }
   return sizes;
 }
 
@@ -20,7 +25,7 @@ std::vector<int64_t> group_sizes(const Placement& placement, int64_t query_heads
 
 bool has_even_groups(const Placement& placement, int64_t query_heads) {
   const std::vector<int64_t> sizes = group_sizes(placement, query_heads);
-  return sizes == std::vector(sizes.size(), sizes.front());
+  return std::ranges::adjacent_find(sizes, std::not_equal_to{}) == sizes.end();
 }
 
 at::Tensor repeat_kv_heads(const at::Tensor& kv, const Placement& placement, int64_t query_heads) {

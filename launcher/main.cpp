@@ -68,8 +68,8 @@ std::string describe(const Mesh& mesh) {
                      alone ? "" : transport);
 }
 
-/// How many ranks to start on this machine: one per GPU where the config lets them all work, at least
-/// what its sizes need, and two where `"auto"` would otherwise have nothing to split.
+/// How many ranks to start on this machine: one per GPU where the config lets them all work, at
+/// least what its sizes need, and two where `"auto"` would otherwise have nothing to split.
 int64_t suitable_ranks(const Config& config) {
   const int64_t model = config.model_parallel_size;
   const int64_t gpus = gpu::count();

@@ -44,7 +44,8 @@ double difference_from_one_rank(const seqweave::Config& config, const seqweave::
   const seqweave::ModelConfig& model = config.model;
   const seqweave::LocalAttention local = seqweave::make_attention(config);
   seqweave::DistributedAttention attention(
-      mesh, {.num_heads = model.num_attention_heads, .num_kv_heads = model.num_key_value_heads}, local);
+      mesh, {.num_heads = model.num_attention_heads, .num_kv_heads = model.num_key_value_heads},
+      local);
 
   constexpr int64_t kTokens = 101;
   at::manual_seed(0);
@@ -60,7 +61,8 @@ double difference_from_one_rank(const seqweave::Config& config, const seqweave::
   const seqweave::Sharding sharding =
       seqweave::shard_batch(mesh, {.tokens = at::zeros({2, kTokens}, at::kLong)}).sharding;
   const at::Tensor own_k = sharding.shard(k).detach().requires_grad_();
-  const at::Tensor out = attention->forward(sharding.shard(q), own_k, sharding.shard(v), {}, sharding);
+  const at::Tensor out =
+      attention->forward(sharding.shard(q), own_k, sharding.shard(v), {}, sharding);
   out.square().sum().backward();
 
   const auto difference = [&](const at::Tensor& shard, const at::Tensor& whole) {

@@ -119,7 +119,8 @@ TEST(Layout, RandomBlocksAreDistinctUniformAndFixedByTheSeed) {
   }
   for (int j = 1; j < 8; ++j) EXPECT_NEAR(hits[j], 150, 40);
   // A trained model depends on these draws, so they must never change.
-  EXPECT_EQ(heads[0], (Rows{"10110000", "11001000", "10100011", "10110100", "11001100", "10000110", "10000110", "01000111"}));
+  EXPECT_EQ(heads[0], (Rows{"10110000", "11001000", "10100011", "10110100", "11001100", "10000110",
+                            "10000110", "01000111"}));
   config.seed = 1;
   EXPECT_NE(rows_of(layout::encode_mode(config, 400, 128)), heads);
 }

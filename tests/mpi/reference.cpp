@@ -71,6 +71,13 @@ at::Tensor uniform(at::IntArrayRef sizes, Random& random) {
   return at::rand(sizes, at::detail::createCPUGenerator(random.between(0, 1 << 30)));
 }
 
+double rms_over_ranks(const at::Tensor& values, const at::Tensor& exact) {
+  std::array sums{values.to(at::kCPU, at::kDouble).sub(exact).square().sum().item<double>(),
+                  static_cast<double>(exact.numel())};
+  MPI_Allreduce(MPI_IN_PLACE, sums.data(), sums.size(), MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  return std::sqrt(sums[0] / sums[1]);
+}
+
 void add_random_layout(Random& random, const Shape& shape, AttentionOptions& options) {
   if (!random.one_in(3)) {
     options.sparsity = random.sparsity();
@@ -97,7 +104,7 @@ Case::Case(const Shape& sizes, at::ScalarType dtype, AttentionOptions given, uin
 }
 
 Case Case::random(Random& random, Shape shape, at::ScalarType dtype) {
-  // Over a handful of tokens the plain version's largest error is luck, and no measure for a bound.
+  // Over a handful of tokens the plain version's error is luck, and no measure for a bound.
   while (shape.batch * shape.length < 64) shape.batch *= 2;
   AttentionOptions options;
   const std::vector<int64_t> per_token{shape.batch, shape.length};
@@ -187,25 +194,35 @@ double distance(const at::Tensor& a, const at::Tensor& b) {
   return a.to(at::kCPU, at::kDouble).sub(b.to(at::kCPU, at::kDouble)).abs().max().item<double>();
 }
 
-Expected::Expected(const Case& problem) : exact_(plain_attention(problem, at::kDouble, at::kCPU)) {
-  const bool is_16_bit = sum_type(problem.type) != problem.type;
-  const Tensors plain = is_16_bit ? plain_attention(problem, problem.type, device()) : exact_;
-  const double rounding = problem.type == at::kDouble ? 1e-12 : 2e-5;
-  for (size_t n = 0; n < exact_.size(); ++n) {
-    // The second term is float32's own error. It matters to a 16-bit type only where the plain
-    // result happens to be exact, as a dq of all zeros is.
-    const double size = std::max(exact_[n].abs().max().item<double>(), 1.0);
-    bounds_.push_back(std::max(2 * distance(plain[n], exact_[n]), rounding * size));
-  }
+Expected::Expected(const Case& problem)
+    : type_(problem.type), exact_(plain_attention(problem, at::kDouble, at::kCPU)) {
+  plain_ = is_16_bit() ? plain_attention(problem, type_, device()) : exact_;
 }
 
-void Expected::check(const Tensors& actual,
-                     const std::function<at::Tensor(size_t, const at::Tensor&)>& part) const {
+void Expected::check(const Tensors& actual, const Part& part) const {
   constexpr std::array kNames{"out", "dq", "dk", "dv", "dbias"};
   EXPECT_GE(actual.size(), 4U);
   for (size_t n = 0; n < actual.size(); ++n) {
-    EXPECT_LE(distance(actual[n], part ? part(n, exact_.at(n)) : exact_.at(n)), bounds_.at(n))
-        << kNames.at(n);
+    SCOPED_TRACE(kNames.at(n));
+    const at::Tensor& whole = exact_.at(n);
+    const at::Tensor exact = part ? part(n, whole) : whole;
+    const double wide_rounding =
+        (type_ == at::kDouble ? 1e-12 : 2e-5) * std::max(whole.abs().max().item<double>(), 1.0);
+    if (!is_16_bit()) {
+      EXPECT_LE(distance(actual[n], exact), wide_rounding);
+      continue;
+    }
+    // Twice the plain version's error, in root mean square over all ranks. The float32 term counts
+    // only where the plain result happens to be exact, as a dq of all zeros is.
+    const at::Tensor plain = part ? part(n, plain_[n]) : plain_[n];
+    EXPECT_LE(rms_over_ranks(actual[n], exact),
+              std::max(2 * rms_over_ranks(plain, exact), wide_rounding));
+    // The same for the largest error, so that no single row can hide. That one hangs on how a few
+    // large elements round, so it takes FlashAttention's floor of one such rounding each way.
+    const at::Tensor rounded = whole.to(type_);
+    const double floor = 2 * distance(rounded.add(0.3).sub(0.3), rounded);
+    EXPECT_LE(distance(actual[n], exact),
+              std::max(2 * distance(plain_[n], whole) + floor, wide_rounding));
   }
 }
 

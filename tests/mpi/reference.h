@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "seqweave/options.h"
@@ -23,7 +24,8 @@ struct Case {
   /// Random inputs that are the same on every rank.
   Case(const Shape& sizes, at::ScalarType dtype, AttentionOptions given = {}, uint64_t seed = 0);
 
-  /// Random options too, over all that the built-in attentions take. A short case gets more samples.
+  /// Random options too, over all that the built-in attentions take. A short case gets more
+  /// samples.
   static Case random(Random& random, Shape shape, at::ScalarType dtype);
 
   [[nodiscard]] std::string describe() const;
@@ -47,12 +49,17 @@ class Expected {
   explicit Expected(const Case& problem);
 
   /// `part(n, whole)` picks out what `actual[n]` should be.
-  void check(const Tensors& actual,
-             const std::function<at::Tensor(size_t, const at::Tensor&)>& part = {}) const;
+  using Part = std::function<at::Tensor(size_t, const at::Tensor&)>;
+
+  /// Every rank must call it.
+  void check(const Tensors& actual, const Part& part = {}) const;
 
  private:
+  [[nodiscard]] bool is_16_bit() const { return sum_type(type_) != type_; }
+
+  at::ScalarType type_;
   Tensors exact_;
-  std::vector<double> bounds_;
+  Tensors plain_;
 };
 
 /// The largest absolute difference; NaN if there is a NaN.
