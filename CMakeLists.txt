@@ -21,7 +21,7 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 
 include(GNUInstallDirs)
-find_package(LibTorch REQUIRED)
+find_package(LibTorch 2.6 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 # CMake leaves a LibTorch inside the source tree, in .venv say, out of the installed search path.
@@ -104,10 +104,14 @@ if(seqweave_with_cuda)
     attention/kernels/sm80/query_gradient.cu
     attention/kernels/sm80/row_statistics.cu)
   target_link_libraries(seqweave_kernels PRIVATE seqweave_internal)
+  include(HopperKernels)
   target_sources(seqweave PRIVATE
     $<TARGET_OBJECTS:seqweave_kernels>
+    $<TARGET_OBJECTS:seqweave_hopper_kernels>
     attention/cuda/backends.cpp
     attention/cuda/device_plan.cpp
+    attention/cuda/hopper.cpp
+    attention/cuda/kernel_call.cpp
     attention/cuda/portable.cpp
     attention/cuda/vendor.cpp)
   target_link_libraries(seqweave PRIVATE CUDA::cudart)

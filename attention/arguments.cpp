@@ -47,8 +47,7 @@ void check_runs(std::string_view name, const std::vector<TokenRun>& runs, int64_
 void check_scalars(const AttentionOptions& options) {
   // Kernels multiply in float32.
   const double scale = options.scale.value_or(1);
-  require(scale >= std::numeric_limits<float>::min() && scale <= 1e30,
-          "scale must be positive and finite, got {}", scale);
+  require(scale >= 1e-30 && scale <= 1e30, "scale must be from 1e-30 to 1e30, got {}", scale);
   const int64_t window = options.window.value_or(1);
   require(window >= 1, "window must be at least 1, got {}; leave it unset for none", window);
   const double dropout = options.dropout.value_or(0);

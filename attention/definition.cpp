@@ -23,11 +23,14 @@ Tensors exchange(const RoutePointer& route, Direction forward, Direction backwar
 
 at::Tensor call_plain(const AttentionDefinition& attention, Tensors qkv,
                       const AttentionOptions& options, Placement placement) {
+  for (at::Tensor& tensor : qkv) {
+    if (tensor.stride(3) != 1) tensor = tensor.clone(at::MemoryFormat::Contiguous);
+  }
   const at::Tensor& q = qkv[0];
   if (!attention::has_even_groups(placement, q.size(2))) {
     qkv[1] = attention::repeat_kv_heads(qkv[1], placement, q.size(2));
     qkv[2] = attention::repeat_kv_heads(qkv[2], placement, q.size(2));
-    placement.group_size = 1;
+    placement.kv_heads_repeated = true;
   }
   at::Tensor out = attention.plain(q, qkv[1], qkv[2], options, placement);
   require(out.defined() && out.sizes() == q.sizes() && out.scalar_type() == q.scalar_type() &&

@@ -29,7 +29,7 @@ at::Tensor dense(const Problem& problem) {
                          .queries = rules.positions(kernels::Side::kQueries),
                          .keys = rules.positions(kernels::Side::kKeys)};
   const auto per_query_head = [&](const at::Tensor& kv) {
-    return repeat_kv_heads(widened(rules.without_padding(kv)), problem.placement, heads)
+    return repeat_kv_heads(widened(problem.without_padding(kv)), problem.placement, heads)
         .transpose(1, 2);
   };
   // Each is [batch, heads, tokens, dim].

@@ -12,6 +12,14 @@ namespace seqweave {
 using detail::AttentionAccess;
 using detail::AttentionDefinition;
 
+double AttentionOptions::number(const std::string& extra) const {
+  const auto found = extras.find(extra);
+  require(found != extras.end(), "the extra '{}' is missing", extra);
+  if (const auto* whole = std::get_if<int64_t>(&found->second)) return static_cast<double>(*whole);
+  require(std::holds_alternative<double>(found->second), "the extra '{}' must be a number", extra);
+  return std::get<double>(found->second);
+}
+
 LocalAttention::LocalAttention(std::string name, AttentionFunction function) {
   require(static_cast<bool>(function), "attention '{}' was given an empty function", name);
   definition_ = std::make_shared<const AttentionDefinition>(

@@ -59,7 +59,8 @@ c10::Stack to_stack(const at::Tensor& q, const at::Tensor& k, const at::Tensor& 
           if_defined(options.bias),
           if_defined(options.dropout_seed),
           static_cast<int64_t>(options.kernel.value_or(Kernel::kAuto)),
-          std::vector{placement.num_heads, placement.first_head, placement.group_size,
+          std::vector{placement.num_heads, placement.first_head,
+                      placement.kv_heads_repeated ? 1 : placement.group_size,
                       placement.first_sample, placement.sequence_length},
           flatten(placement.query_positions),
           flatten(placement.key_positions)};

@@ -1,6 +1,9 @@
 #include "attention/problem.h"
 
+#include <ATen/ops/cat.h>
+
 #include <utility>
+#include <vector>
 
 #include "attention/arguments.h"
 #include "support/check.h"
@@ -31,7 +34,7 @@ Problem::Problem(at::Tensor query, at::Tensor key, at::Tensor value, const Atten
 kernels::Heads Problem::heads() const {
   return {.count = static_cast<int>(q.size(2)),
           .first = static_cast<int>(placement.first_head),
-          .group_size = static_cast<int>(placement.group_size)};
+          .group_size = placement.kv_heads_repeated ? 1 : static_cast<int>(placement.group_size)};
 }
 
 kernels::Tokens Problem::tokens(Side side) const {
@@ -43,13 +46,22 @@ kernels::Tokens Problem::tokens(Side side) const {
   return tokens;
 }
 
-layout::PlanRequest Problem::plan_request(Side side, int owned_slots) const {
+layout::PlanRequest Problem::plan_request(Side side, layout::ItemShape shape) const {
   return {.side = side,
-          .owned_slots = owned_slots,
+          .shape = shape,
           .heads = heads(),
           .queries = tokens(Side::kQueries),
           .keys = tokens(Side::kKeys),
           .band = band()};
+}
+
+at::Tensor Problem::without_padding(const at::Tensor& kv) const {
+  if (!key_mask.defined() || kv.numel() == 0) return kv;
+  std::vector<at::Tensor> real;
+  real.reserve(placement.key_positions.size());
+  for (const TokenRun& run : placement.key_positions)
+    real.push_back(key_mask.narrow(1, run.first, run.length));
+  return kv.masked_fill(at::cat(real, 1).logical_not().unsqueeze(2).unsqueeze(3), 0);
 }
 
 at::Tensor Problem::document_numbers() const {

@@ -28,7 +28,10 @@ struct Problem {
   [[nodiscard]] kernels::Band band() const { return kernels::Band::of(causal, window); }
   [[nodiscard]] kernels::Heads heads() const;
   [[nodiscard]] kernels::Tokens tokens(kernels::Side side) const;
-  [[nodiscard]] layout::PlanRequest plan_request(kernels::Side side, int owned_slots) const;
+  [[nodiscard]] layout::PlanRequest plan_request(kernels::Side side, layout::ItemShape shape) const;
+
+  /// k or v with zeros for padded keys, whose contents must not matter even if they are NaN.
+  [[nodiscard]] at::Tensor without_padding(const at::Tensor& kv) const;
 
   /// Int64 [batch, sequence length] that rises by one with each new document.
   [[nodiscard]] at::Tensor document_numbers() const;

@@ -50,12 +50,6 @@ ScoreRules::ScoreRules(const Problem& problem)
       key_positions_(positions_of(problem.placement.key_positions, problem.q)),
       documents_(problem.document_ids.defined() ? problem.document_numbers() : at::Tensor()) {}
 
-at::Tensor ScoreRules::without_padding(const at::Tensor& keys) const {
-  if (!problem_.key_mask.defined()) return keys;
-  const at::Tensor padded = problem_.key_mask.index_select(1, key_positions_).logical_not();
-  return keys.masked_fill(padded.unsqueeze(2).unsqueeze(3), 0);
-}
-
 at::Tensor ScoreRules::outside_band(const ScoreIndex& index) const {
   const kernels::Band band = problem_.band();
   const at::Tensor queries = along(2, index.queries);

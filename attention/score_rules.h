@@ -23,9 +23,6 @@ class ScoreRules {
     return side == kernels::Side::kQueries ? query_positions_ : key_positions_;
   }
 
-  /// k or v with zeros for padded keys, whose contents must not matter even if they are NaN.
-  [[nodiscard]] at::Tensor without_padding(const at::Tensor& keys) const;
-
   /// Where causal and window hide a score, as a tensor that broadcasts to the block.
   [[nodiscard]] at::Tensor outside_band(const ScoreIndex& index) const;
 

@@ -67,14 +67,14 @@ class ItemVisitor {
 
   void walk_plan(const BlockLayout& block_layout, int64_t head) const {
     layout::PlanRequest request =
-        problem_.plan_request(Side::kQueries, tile_slots(problem_).queries);
+        problem_.plan_request(Side::kQueries, {.owned_slots = tile_slots(problem_).queries});
     request.heads = {
         .count = 1, .first = static_cast<int>(problem_.placement.head(head)), .group_size = 1};
     const auto plan = cached_plan(detail::LayoutAccess::table(block_layout), request);
     const kernels::PlanView view = plan->view([](const auto& array) { return array.data(); });
     for (const kernels::WorkItem& item : plan->items) {
       const auto first = plan->owned.begin() + item.first_owned;
-      std::vector<SlotId> owned(first, first + request.owned_slots);
+      std::vector<SlotId> owned(first, first + request.shape.owned_slots);
       std::erase_if(owned, [](SlotId id) { return id.run == kernels::kNoRun; });
       const Interval list = plan->lists[item.first_list];
       visit_item(owned, view.length(list), [&](int n) { return view.entry(list, n); });

@@ -30,8 +30,8 @@ class HeadSet {
     model_heads_ = heads_.add(problem.placement.first_head);
     first_head_ = heads.front();
     scaled_q_ = select(problem.q, heads_).mul_(problem.scale);
-    k_ = select(rules.without_padding(problem.k), kv_index);
-    v_ = select(rules.without_padding(problem.v), kv_index);
+    k_ = select(problem.without_padding(problem.k), kv_index);
+    v_ = select(problem.without_padding(problem.v), kv_index);
   }
 
   void forward(const ForwardResult& result) const {
@@ -75,9 +75,12 @@ class HeadSet {
       const at::Tensor grad = queries.take(grad_out);
       const at::Tensor shift = queries.take(shifts);
       const at::Tensor dot = queries.take(out_dot_grad);
+      const at::Tensor sum =
+          problem_.bias.defined() ? weight_sums(queries, q, shift, tiles) : at::Tensor();
       tiles([&](const KeyTile& tile) {
         const at::Tensor k = tile.keys.take(k_);
         const at::Tensor weights = scores(queries, q, tile, k).sub_(shift).exp_();
+        if (sum.defined()) weights.div_(sum);
         const at::Tensor grad_scores = grad.matmul(tile.keys.take(v_).mT());
         const at::Tensor gain = problem_.dropout > 0 ? dropout_gain(queries, tile) : at::Tensor();
         if (gain.defined()) grad_scores.mul_(gain);
@@ -111,6 +114,20 @@ class HeadSet {
 
   [[nodiscard]] at::Tensor dropout_gain(const TokenSet& queries, const KeyTile& tile) const {
     return rules_.dropout_gain(index(queries, tile), k_.scalar_type());
+  }
+
+  /// One, but for rounding. Beside a bias such as -1e9 on a whole row, the log-sum-exp has lost the
+  /// log of the sum, and weights made from it would be far too large.
+  [[nodiscard]] at::Tensor weight_sums(const TokenSet& queries, const at::Tensor& q,
+                                       const at::Tensor& shift, const KeyTiles& tiles) const {
+    const at::Tensor sum = shift.new_zeros(shift.sizes());
+    tiles([&](const KeyTile& tile) {
+      sum.add_(scores(queries, q, tile, tile.keys.take(k_))
+                   .sub_(shift)
+                   .exp_()
+                   .sum(-1, /*keepdim=*/true));
+    });
+    return sum.masked_fill(sum.eq(0), 1);
   }
 
   [[nodiscard]] bool inside_band(kernels::Interval queries, kernels::Interval keys) const {

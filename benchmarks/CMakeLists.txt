@@ -6,4 +6,5 @@ add_executable(attention_benchmark attention_benchmark.cpp)
 target_link_libraries(attention_benchmark PRIVATE seqweave seqweave_internal CUDA::cudart)
 
 add_executable(kernel_harness kernel_harness.cu)
-target_link_libraries(kernel_harness PRIVATE seqweave_kernels seqweave_layout seqweave_internal)
+target_link_libraries(kernel_harness PRIVATE
+  seqweave_kernels seqweave_hopper_kernels seqweave_layout seqweave_internal)

@@ -1,7 +1,7 @@
-// Checks and times the portable kernels without torch, so that it builds in seconds while tuning.
+// Checks and times our kernels without torch, so that it builds in seconds while tuning.
 //
-//   kernel_harness check   small problems against float64 on the host; fit for compute-sanitizer
-//   kernel_harness time    each pass at 32K tokens, 16 heads
+//   kernel_harness check FAMILY   small problems against float64; fit for compute-sanitizer
+//   kernel_harness time FAMILY    forward and backward at 32K tokens
 #include <cuda_bf16.h>
 
 #include <algorithm>
@@ -20,6 +20,7 @@
 
 #include "attention/kernels/dropout.h"
 #include "attention/kernels/sm80/portable.h"
+#include "attention/kernels/sm90/hopper.h"
 #include "attention/layout/modes.h"
 #include "attention/layout/tile_plan.h"
 
@@ -31,6 +32,8 @@ using namespace seqweave::kernels;
 void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
+
+enum class Family { kPortable, kHopper };
 
 struct Case {
   std::string name;
@@ -47,7 +50,7 @@ struct Case {
 
 class Problem {
  public:
-  explicit Problem(const Case& c) : case_(c) {
+  Problem(const Case& c, Family family) : case_(c), family_(family) {
     params_ = {.dtype = DataType::kBfloat16,
                .batch = 1,
                .head_dim = c.dim,
@@ -80,16 +83,27 @@ class Problem {
               tensor(kv_heads, false),
               upload(std::vector<RowStatistics>(size_t(c.heads) * c.tokens, {NAN, NAN}))};
     if (c.sparsity) make_plans();
+    if (family == Family::kHopper) {
+      workspace_ = allocate(
+          std::max(sm90::forward_workspace_bytes(params_, plan(Pass::kForward)),
+                   sm90::backward_workspace_bytes(params_, plan(Pass::kKeyValueGradient))));
+    }
   }
 
-  void run(Pass pass) const {
-    const PlanView& plan = plans_[static_cast<int>(pass)];
-    if (pass == Pass::kForward) return check(sm80::forward(params_, plan, nullptr));
-    if (pass == Pass::kKeyValueGradient) {
-      return check(sm80::key_value_gradient(params_, grads_, plan, nullptr));
+  void forward() const {
+    const PlanView& view = plan(Pass::kForward);
+    check(family_ == Family::kHopper ? sm90::forward(params_, view, workspace_, nullptr)
+                                     : sm80::forward(params_, view, nullptr));
+  }
+
+  void backward() const {
+    const PlanView& of_keys = plan(Pass::kKeyValueGradient);
+    if (family_ == Family::kHopper) {
+      return check(sm90::backward(params_, grads_, of_keys, workspace_, nullptr));
     }
     check(sm80::row_statistics(params_, grads_, nullptr));
-    check(sm80::query_gradient(params_, grads_, plan, nullptr));
+    check(sm80::query_gradient(params_, grads_, plan(Pass::kQueryGradient), nullptr));
+    check(sm80::key_value_gradient(params_, grads_, of_keys, nullptr));
   }
 
   double plan_milliseconds() const { return plan_milliseconds_; }
@@ -168,25 +182,35 @@ class Problem {
   using Values = std::vector<double>;
   static constexpr int64_t kSeed = 0x123456789abcdef;
 
+  /// Filled with NaN.
+  void* allocate(size_t bytes) {
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes));
+    allocations_.emplace_back(memory, cudaFree);
+    check(cudaMemset(memory, 0xff, bytes));
+    return memory;
+  }
+
   template <class T>
   T* upload(const std::vector<T>& values) {
-    void* memory = nullptr;
-    check(cudaMalloc(&memory, values.size() * sizeof(T)));
-    allocations_.emplace_back(memory, cudaFree);
+    void* memory = allocate(values.size() * sizeof(T));
     check(cudaMemcpy(memory, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice));
     return static_cast<T*>(memory);
   }
 
   /// Random for an input, NaN for an output.
   TensorView tensor(int heads, bool is_input) {
-    std::vector<__nv_bfloat16> values(size_t(case_.tokens) * heads * case_.dim, NAN);
+    const int64_t size = int64_t{case_.tokens} * heads * case_.dim;
+    auto* data = static_cast<uint16_t*>(allocate(2 * size));
     // Drawing every element of a large tensor would take longer than the benchmark.
-    constexpr size_t kDistinct = 1000003;
+    std::vector<__nv_bfloat16> values(is_input ? std::min<int64_t>(size, 500009) : 0);
     std::normal_distribution<float> normal;
-    for (size_t n = 0; is_input && n < values.size(); ++n) {
-      values[n] = n < kDistinct ? __nv_bfloat16(normal(random_)) : values[n - kDistinct];
+    for (__nv_bfloat16& value : values) value = normal(random_);
+    for (int64_t n = 0; is_input && n < size; n += std::ssize(values)) {
+      check(cudaMemcpy(data + n, values.data(), 2 * std::min<int64_t>(size - n, std::ssize(values)),
+                       cudaMemcpyHostToDevice));
     }
-    return {reinterpret_cast<uint16_t*>(upload(values)), 0, case_.dim, heads * case_.dim};
+    return {data, size, case_.dim, heads * case_.dim};
   }
 
   Values download(const TensorView& view) const {
@@ -197,21 +221,26 @@ class Problem {
     return wide;
   }
 
+  const PlanView& plan(Pass pass) const { return plans_[static_cast<int>(pass)]; }
+
   void make_plans() {
     const auto start = std::chrono::steady_clock::now();
     words_ = layout::encode_mode(*case_.sparsity, case_.heads, case_.tokens);
     table_.emplace(words_);
-    std::vector<layout::TilePlan> plans;
-    for (Pass pass : kPasses) {
-      plans.push_back(layout::build_tile_plan(
-          *table_, {owned_side(pass), sm80::owned_slots(pass, case_.dim), params_.heads,
-                    params_.mask.queries, params_.mask.keys, params_.mask.band}));
+    const bool is_hopper = family_ == Family::kHopper;
+    for (Pass pass : {Pass::kForward, Pass::kQueryGradient, Pass::kKeyValueGradient}) {
+      if (is_hopper && pass == Pass::kQueryGradient) continue;
+      const int slots = (is_hopper ? sm90::owned_slots : sm80::owned_slots)(pass, case_.dim);
+      plans_[static_cast<int>(pass)] = layout::build_tile_plan(*table_, {owned_side(pass),
+                                                                         {slots, is_hopper},
+                                                                         params_.heads,
+                                                                         params_.mask.queries,
+                                                                         params_.mask.keys,
+                                                                         params_.mask.band})
+                                           .view([&](const auto& array) { return upload(array); });
     }
     plan_milliseconds_ =
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
-    for (size_t n = 0; n < plans.size(); ++n) {
-      plans_[n] = plans[n].view([&](const auto& array) { return upload(array); });
-    }
   }
 
   std::vector<int> visible_keys(int head, int query) const {
@@ -237,11 +266,9 @@ class Problem {
     return draw >= params_.dropout.threshold ? params_.dropout.keep_scale : 0;
   }
 
- public:
-  static constexpr Pass kPasses[] = {Pass::kForward, Pass::kQueryGradient, Pass::kKeyValueGradient};
-
- private:
   Case case_;
+  Family family_;
+  void* workspace_ = nullptr;
   std::mt19937 random_;
   std::vector<std::shared_ptr<void>> allocations_;
   std::vector<Interval> documents_;
@@ -269,22 +296,33 @@ SparsityConfig bigbird(int block) {
   return {.mode = SparsityMode::kBigBird, .block = block, .num_random_blocks = 3};
 }
 
-int check_all() {
+int check_all(Family family) {
   // bf16 operands give about 3e-3.
   constexpr double kTolerance = 6e-3;
   int failures = 0;
-  for (const int dim : {40, 64, 128, 208, 256}) {
+  for (const int dim : {40, 64, 104, 128, 256}) {
     for (const Case& c : {
              Case{"full", 201, 2, 1, dim},
              Case{"causal, dropout", 333, 2, 2, dim, true, {}, 0, false, 0.25F},
              Case{"window, documents, padding", 410, 2, 2, dim, false, {}, 70, true},
+             Case{"causal, many items", 520, 60, 1, dim, true, {}, 40},
+             Case{"causal, GQA", 700, 2, 2, dim, true},
              Case{"fixed 16", 403, 1, 1, dim, false, fixed(16)},
              Case{"per-head, GQA", 1100, 4, 2, dim, true, per_head_causal()},
-             Case{"bigbird 48, long lists", 2300, 1, 1, dim, false, bigbird(48)},
+             Case{"bigbird 48", 700, 1, 1, dim, false, bigbird(48)},
+             Case{"long, split lists",
+                  4400,
+                  2,
+                  2,
+                  dim,
+                  false,
+                  {{.mode = SparsityMode::kLongformer}}},
              Case{"all at once", 500, 2, 2, dim, true, bigbird(32), 100, true, 0.1F},
          }) {
-      const Problem problem(c);
-      for (Pass pass : Problem::kPasses) problem.run(pass);
+      if (family == Family::kHopper && (c.dropout > 0 || dim > sm90::kMaxHeadDim)) continue;
+      const Problem problem(c, family);
+      problem.forward();
+      problem.backward();
       const double error = problem.error();
       const bool ok = error < kTolerance;
       std::printf("%-4s dim %3d  %-28s %.1e\n", ok ? "ok" : "FAIL", dim, c.name.c_str(), error);
@@ -298,7 +336,7 @@ float median_milliseconds(const std::function<void()>& run) {
   cudaEvent_t start, stop;
   check(cudaEventCreate(&start));
   check(cudaEventCreate(&stop));
-  std::vector<float> times(7);
+  std::vector<float> times(5);
   run();
   for (float& time : times) {
     check(cudaEventRecord(start));
@@ -313,27 +351,34 @@ float median_milliseconds(const std::function<void()>& run) {
   return times[times.size() / 2];
 }
 
-int time_all() {
+int time_all(Family family) {
   constexpr int kTokens = 32768;
-  std::printf("%-16s %8s %8s %8s %8s %8s\n", "ms", "plan", "forward", "dq", "dk dv", "TFLOP/s");
+  std::printf("%-18s %8s %8s %8s %8s %8s\n", "", "plan ms", "forward", "backward", "sum",
+              "TFLOP/s");
   for (const Case& c : {
+           Case{"full", kTokens, 16, 1, 128},
            Case{"causal", kTokens, 16, 1, 128, true},
+           Case{"causal, 8K", kTokens / 4, 64, 1, 128, true},
+           Case{"full, dim 64", kTokens, 32, 1, 64},
+           Case{"causal, dim 64", kTokens, 32, 1, 64, true},
            Case{"fixed 64", kTokens, 16, 1, 128, false, fixed(64)},
            Case{"fixed 16", kTokens, 16, 1, 128, false, fixed(16)},
            Case{"per-head causal", kTokens, 16, 1, 128, true, per_head_causal()},
            Case{"bigbird 64", kTokens, 16, 1, 128, false, bigbird(64)},
-           Case{"fixed 64, d 64", kTokens, 16, 1, 64, false, fixed(64)},
-           Case{"fixed 64, d 256", kTokens, 4, 1, 256, false, fixed(64)},
+           Case{"bslongformer 16",
+                kTokens,
+                16,
+                1,
+                128,
+                false,
+                {{.mode = SparsityMode::kLongformer}}},
        }) {
-    const Problem problem(c);
-    std::printf("%-16s %8.1f", c.name.c_str(), problem.plan_milliseconds());
-    double total = 0;
-    for (Pass pass : Problem::kPasses) {
-      const float time = median_milliseconds([&] { problem.run(pass); });
-      std::printf(" %8.2f", time);
-      total += time;
-    }
-    std::printf(" %8.0f\n", 3.5 * 4 * c.dim * problem.attended_pairs() / total * 1e-9);
+    const Problem problem(c, family);
+    const float forward = median_milliseconds([&] { problem.forward(); });
+    const float backward = median_milliseconds([&] { problem.backward(); });
+    std::printf("%-18s %8.1f %8.2f %8.2f %8.2f %8.0f\n", c.name.c_str(),
+                problem.plan_milliseconds(), forward, backward, forward + backward,
+                3.5 * 4 * c.dim * problem.attended_pairs() / (forward + backward) * 1e-9);
   }
   return 0;
 }
@@ -341,14 +386,18 @@ int time_all() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::string command = argc == 2 ? argv[1] : "";
+  const std::vector<std::string> words(argv + 1, argv + argc);
+  if (words.size() != 2 || (words[0] != "check" && words[0] != "time") ||
+      (words[1] != "portable" && words[1] != "hopper")) {
+    std::fputs("usage: kernel_harness check|time portable|hopper\n", stderr);
+    return 2;
+  }
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  const Family family = words[1] == "hopper" ? Family::kHopper : Family::kPortable;
   try {
-    if (command == "check") return check_all();
-    if (command == "time") return time_all();
+    return words[0] == "check" ? check_all(family) : time_all(family);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "kernel_harness: %s\n", error.what());
     return 1;
   }
-  std::fputs("usage: kernel_harness check|time\n", stderr);
-  return 2;
 }

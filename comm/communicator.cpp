@@ -30,7 +30,11 @@ void check_counts(at::IntArrayRef counts, const at::Tensor& tensor, int ranks) {
 }  // namespace
 
 Communicator::Communicator(std::shared_ptr<detail::Transport> transport)
-    : transport_(std::move(transport)), rank_(transport_->rank()), size_(transport_->size()) {}
+    : transport_(std::move(transport)) {
+  if (!transport_) return;
+  rank_ = transport_->rank();
+  size_ = transport_->size();
+}
 
 void Communicator::all_reduce_sum(const at::Tensor& tensor) const {
   const at::Tensor values = flat("all_reduce_sum", tensor);

@@ -48,6 +48,7 @@ Tensors leaves(Tensors tensors) {
 
 Json bench_attention(const LocalAttention& attention, const Config& config, const Mesh& mesh) {
   const ModelConfig& model = config.model;
+  const std::string kernel = explain(attention, config, mesh);
   const Communicator& group = mesh.sequence();
   const int64_t batch = micro_batch_size(config, mesh);
   const detail::Layer layer(mesh, model.num_attention_heads, model.num_key_value_heads,
@@ -91,7 +92,7 @@ Json bench_attention(const LocalAttention& attention, const Config& config, cons
   });
 
   const auto all_tokens = static_cast<double>(mesh.data().size() * batch * config.train.seq_len);
-  return {{"attention", explain(attention, config, mesh)},
+  return {{"attention", kernel},
           {"layer_ms", layer_time},
           {"kernel_ms", kernel_time},
           {"exchange_ms", exchange_time},

@@ -81,13 +81,9 @@ Errors check_attention(const LocalAttention& attention, const Config& config, co
         [&](const Tensors& qkv) { return reference(qkv[0], qkv[1], qkv[2], options, placement); },
         whole);
     for (size_t n = 0; n < errors.size(); ++n) {
-      // Inputs are of size 1, so that is the least to measure against: an exact dq may be all zero.
-      errors[n] = expected[n]
-                      .sub(actual[n])
-                      .abs()
-                      .max()
-                      .div(expected[n].abs().max().clamp_min(1))
-                      .item<double>();
+      const auto size = expected[n].abs().max().item<double>();
+      // An exact dq may be all zero; then the inputs' size of 1 is the measure.
+      errors[n] = expected[n].sub(actual[n]).abs().max().item<double>() / (size > 1e-9 ? size : 1);
     }
   }
   for (double& error : errors) error = largest_over_mesh(mesh, error);

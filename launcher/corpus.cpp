@@ -30,7 +30,10 @@ bool looks_like_text(const fs::path& file) {
 
 std::vector<fs::path> text_files(const fs::path& folder) {
   std::vector<fs::path> files;
-  for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
+  for (fs::recursive_directory_iterator
+           entry(folder, fs::directory_options::follow_directory_symlink),
+       end;
+       entry != end; ++entry) {
     if (entry->path().filename().string().starts_with('.')) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file() && looks_like_text(entry->path())) {

@@ -14,6 +14,11 @@ int count() {
   return cudaGetDeviceCount(&devices) == cudaSuccess ? devices : 0;
 }
 
+std::string why_none() {
+  int devices = 0;
+  return cudaGetErrorString(cudaGetDeviceCount(&devices));
+}
+
 void make_current(int index) {
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
   at::globalContext().lazyInitDevice(at::kCUDA);
@@ -27,8 +32,8 @@ std::string name() {
   return at::cuda::getCurrentDeviceProperties()->name;
 }
 
-bool has_bfloat16() {
-  return at::cuda::getCurrentDeviceProperties()->major >= 8;
+int major_version() {
+  return at::cuda::getCurrentDeviceProperties()->major;
 }
 
 void synchronize() {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <filesystem>
 #include <set>
 #include <string>
 #include <thread>
@@ -77,6 +78,17 @@ void share_cores(int node_size) {
   at::set_num_threads(std::clamp(cores, 1, at::get_num_threads()));
 }
 
+void warn_of_unused_gpu() {
+  std::error_code error;
+  if (std::getenv("CUDA_VISIBLE_DEVICES") != nullptr ||
+      !std::filesystem::exists("/dev/nvidiactl", error))
+    return;
+  fmt::print(
+      stderr,
+      "seqweave: warning: this machine has an NVIDIA driver, but the job runs on the CPU: {}\n",
+      gpu::why_none());
+}
+
 void set_unless_given(const char* variable, const std::string& value) {
   setenv(variable, value.c_str(), /*overwrite=*/0);
 }
@@ -117,7 +129,10 @@ c10::Device Job::choose_device() const {
   const int has_gpu = gpus > 0 ? 1 : 0;
   int ranks_with_gpu = 0;
   MPI_Allreduce(&has_gpu, &ranks_with_gpu, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-  if (ranks_with_gpu == 0) return c10::kCPU;
+  if (ranks_with_gpu == 0) {
+    if (rank_ == 0) warn_of_unused_gpu();
+    return c10::kCPU;
+  }
   require(ranks_with_gpu == size_, "only {} of the {} ranks see a GPU", ranks_with_gpu, size_);
   // A scheduler may show each rank only its own GPU, as index 0.
   const int index = node_rank_ % gpus;

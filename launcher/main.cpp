@@ -105,7 +105,7 @@ int execute(const Invocation& invocation, const std::optional<Job>& job) {
   const Mesh mesh = Mesh::from_mpi(MPI_COMM_WORLD, config, job.value().choose_device());
   report.say(describe(mesh));
   if (config.train.dtype == Precision::kAuto) {
-    const bool is_fast = mesh.device().is_cuda() && gpu::has_bfloat16();
+    const bool is_fast = mesh.device().is_cuda() && gpu::major_version() >= 8;
     config.train.dtype = is_fast ? Precision::kBfloat16 : Precision::kFloat32;
   }
   if (invocation.command == "train") return train(config, mesh, report);

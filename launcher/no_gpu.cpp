@@ -15,6 +15,10 @@ int count() {
   return 0;
 }
 
+std::string why_none() {
+  return "Seqweave was built without CUDA; with nvcc on PATH and a CUDA PyTorch, build it afresh";
+}
+
 void make_current(int /*index*/) {
   unavailable();
 }
@@ -27,7 +31,7 @@ std::string name() {
   unavailable();
 }
 
-bool has_bfloat16() {
+int major_version() {
   unavailable();
 }
 

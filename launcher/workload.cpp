@@ -44,7 +44,11 @@ std::string explain(const LocalAttention& attention, const Config& config, const
       at::empty({model.head_dim}, at::device(mesh.device()).dtype(scalar_type(config.train.dtype)));
   const at::Tensor like_q = row.expand(
       {micro_batch_size(config, mesh), config.train.seq_len, model.num_attention_heads, -1});
-  return attention.explain(like_q, like_q, like_q);
+  try {
+    return attention.explain(like_q, like_q, like_q);
+  } catch (const Error& error) {
+    throw ConfigError(error.what());  // All that it was given comes from the config.
+  }
 }
 
 at::Generator seeded_generator(uint64_t seed) {

@@ -5,6 +5,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 python=$root/.venv/bin/python
 torch_version=2.11.0
+build_packages=(g++ cmake ninja-build openmpi-bin libopenmpi-dev libfmt-dev nlohmann-json3-dev
+  libcli11-dev)
 
 # Progress goes to standard error, which leaves standard output to the program.
 say() { echo "==> $*" >&2; }
@@ -15,9 +17,10 @@ fail() {
 }
 
 has_header() {
-  command -v c++ >/dev/null && echo "#if !__has_include(<$1>)
-#error
-#endif" | c++ -E -x c++ - >/dev/null 2>&1
+  local prefix prefixes flags=()
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}:${CONDA_PREFIX:-}"
+  for prefix in "${prefixes[@]}"; do flags+=("-I$prefix/include"); done
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" | "${CXX:-c++}" "${flags[@]}" -E -x c++ -
 }
 
 # Whether what a Debian package provides is here, from wherever it came.
@@ -78,7 +81,10 @@ need_python_modules() {
   done
   ((${#missing[@]})) || return 0
   say "installing ${missing[*]} into .venv"
-  "$python" -m pip --version >/dev/null 2>&1 || "$python" -m ensurepip >&2
+  if ! "$python" -m pip --version >/dev/null 2>&1; then
+    need_packages python3-venv
+    "$python" -m ensurepip >&2
+  fi
   "$python" -m pip install --quiet --disable-pip-version-check "${missing[@]}" >&2
 }
 
@@ -97,16 +103,9 @@ find_torch() {
   }
 }
 
-# Runs a command, and shows its output only if it fails.
-quietly() {
-  local output
-  output=$("$@" 2>&1) || fail "$output"
-}
-
 # Configures build/ with these options, and with any in SEQWEAVE_CMAKE_ARGS.
 configure() {
-  need_packages g++ cmake ninja-build openmpi-bin libopenmpi-dev libfmt-dev nlohmann-json3-dev \
-    libcli11-dev
+  need_packages "${build_packages[@]}"
   local options
   read -ra options <<<"${SEQWEAVE_CMAKE_ARGS:-}"
   if [[ ! -f $build/build.ninja && ! -f $build/Makefile ]]; then
@@ -121,7 +120,9 @@ configure() {
   elif (($# + ${#options[@]} == 0)); then
     return
   fi
-  quietly cmake -S "$root" -B "$build" "$@" "${options[@]}"
+  local output
+  output=$(cmake -S "$root" -B "$build" "$@" "${options[@]}" 2>&1) || fail "$output"
+  sed -n '/^-- Seqweave/p; /^CMake Warning/,/^$/p' <<<"$output" >&2
 }
 
 # One compiler per core, as long as each has 2 GB.

@@ -6,6 +6,8 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include <set>
+
 #include "comm/agreement.h"
 #include "seqweave/sharding.h"
 #include "support/check.h"
@@ -69,6 +71,16 @@ Tensors gradients_to_reduce(const Communicator& group, at::TensorList parameters
   return gradients;
 }
 
+/// A module lists a tied weight once for each use, but it must be summed once.
+Tensors without_repeats(at::TensorList parameters) {
+  std::set<const c10::TensorImpl*> seen;
+  Tensors distinct;
+  for (const at::Tensor& parameter : parameters) {
+    if (seen.insert(parameter.unsafeGetTensorImpl()).second) distinct.push_back(parameter);
+  }
+  return distinct;
+}
+
 void reduce_bucket(const Communicator& group, at::TensorList gradients) {
   Tensors flat;
   for (const at::Tensor& gradient : gradients) flat.push_back(gradient.reshape({-1}));
@@ -111,7 +123,7 @@ void reduce_gradients(const Mesh& mesh, at::TensorList parameters) {
   const Communicator& group = mesh.replicas();
   if (group.size() == 1) return;
   const c10::NoGradGuard no_grad;
-  const Tensors gradients = gradients_to_reduce(group, parameters);
+  const Tensors gradients = gradients_to_reduce(group, without_repeats(parameters));
   for (size_t first = 0; first < gradients.size();) {
     size_t end = first + 1;
     for (int64_t elements = gradients[first].numel(); end < gradients.size(); ++end) {

@@ -18,15 +18,16 @@ int major_version(const Problem& problem) {
 }  // namespace
 
 std::vector<Backend> gpu_backends(const Problem& problem) {
+  const int major = major_version(problem);
   if (at::globalContext().deterministicAlgorithms()) {
-    return {portable_backend(), flash_attention_backend(), cudnn_backend()};
+    return {portable_backend(), flash_attention_backend(), cudnn_backend(), hopper_backend()};
   }
-  // cuDNN has kernels made for Hopper and later. Before that it has no edge, and it compiles for
-  // each new shape.
-  if (major_version(problem) >= 9) {
-    return {cudnn_backend(), flash_attention_backend(), portable_backend()};
-  }
-  return {flash_attention_backend(), portable_backend(), cudnn_backend()};
+  if (major == 9)
+    return {hopper_backend(), cudnn_backend(), flash_attention_backend(), portable_backend()};
+  if (major > 9)
+    return {cudnn_backend(), flash_attention_backend(), portable_backend(), hopper_backend()};
+  // Before Hopper cuDNN has no edge, and it compiles for each new shape.
+  return {flash_attention_backend(), portable_backend(), cudnn_backend(), hopper_backend()};
 }
 
 std::string fused_refusal(const Problem& problem) {

@@ -6,6 +6,7 @@
 
 namespace seqweave::attention {
 
+Backend hopper_backend();
 Backend portable_backend();
 Backend cudnn_backend();
 Backend flash_attention_backend();

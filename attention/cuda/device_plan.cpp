@@ -43,13 +43,13 @@ struct Plans {
 
 }  // namespace
 
-PlanPointer device_plan(const Problem& problem, kernels::Side side, int owned_slots) {
+PlanPointer device_plan(const Problem& problem, const layout::PlanRequest& request) {
   if (!problem.layout) return std::make_shared<const DevicePlan>();
   // Never destroyed: CUDA may be gone before static destructors run.
   static Plans& plans = *new Plans;
 
   const layout::BlockTable table = detail::LayoutAccess::table(*problem.layout);
-  const layout::PlanRequest request = problem.plan_request(side, owned_slots);
+
   std::vector<int64_t> key = layout::plan_key(table, request);
   key.push_back(problem.q.get_device());
   PlanPointer plan = plans.recent.get(key, [&] {

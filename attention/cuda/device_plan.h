@@ -15,7 +15,7 @@ struct DevicePlan {
 
 /// The problem's plan, ready for a launch on the current stream; an empty one if it has no layout.
 /// Only the first use of a plan waits for the device.
-std::shared_ptr<const DevicePlan> device_plan(const Problem& problem, kernels::Side side,
-                                              int owned_slots);
+std::shared_ptr<const DevicePlan> device_plan(const Problem& problem,
+                                              const layout::PlanRequest& request);
 
 }  // namespace seqweave::attention

@@ -5,6 +5,7 @@
 #include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
 
+#include <algorithm>
 #include <atomic>
 #include <limits>
 #include <tuple>
@@ -30,6 +31,10 @@ std::string vendor_refusal(const Problem& problem) {
   if (problem.key_mask.defined()) return "takes no key mask";
   if (problem.dropout > 0) return "has dropout that depends on the mesh";
   if (problem.q.size(3) % 8 != 0) return "needs a head dim that is a multiple of 8";
+  const int64_t tokens = std::max(problem.q.size(1), problem.k.size(1));
+  if (tokens * problem.q.size(2) * problem.q.size(3) > std::numeric_limits<int32_t>::max()) {
+    return "is used below 2^31 elements a sample";
+  }
   const Placement& placement = problem.placement;
   if ((problem.causal || problem.window > 0) &&
       (placement.query_positions.size() != 1 ||

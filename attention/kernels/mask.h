@@ -107,7 +107,14 @@ struct Tokens {
     return slots;
   }
 
-  /// The n-th of those slots; past the last, one of `kNoRun`.
+  /// A slot's place among all that are held.
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int slot_number(SlotId id) const {
+    int number = id.index - positions[id.run].begin / kSlotTokens;
+    for (int run = 0; run < id.run; ++run) number += positions[run].in_units(kSlotTokens).size();
+    return number;
+  }
+
+  /// The n-th of the slots that hold a position of `within`; past the last, one of `kNoRun`.
   [[nodiscard]] SEQWEAVE_HOST_DEVICE SlotId nth_slot(int n, Interval within) const {
     for (int run = 0; run < num_runs; ++run) {
       const Interval slots = positions[run].intersect(within).in_units(kSlotTokens);

@@ -52,6 +52,11 @@ struct AttentionParams {
   Dropout dropout;
   TensorView q, k, v, out;
   float* lse;  ///< [batch, heads, queries]: natural log-sum-exp; -inf for a query with no key.
+
+  /// Where a query head's values start in an array shaped like `lse`.
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int64_t first_row(int sample, int head) const {
+    return (int64_t{sample} * heads.count + head) * mask.queries.count;
+  }
 };
 
 /// What backward needs to know about a query beside its row of q.

@@ -34,6 +34,7 @@ struct Heads {
 struct Segment {
   int run;
   int first_block;
+  int stride;
   int end;          ///< Slots in the list up to and including this segment.
   uint32_t owners;  ///< A bit for each owned slot that the layout pairs with these blocks.
 };
@@ -43,6 +44,18 @@ struct WorkItem {
   int head;
   int first_owned;  ///< Into `PlanView::owned`.
   int first_list;   ///< Into `PlanView::lists`; there is a list for each query head served.
+  /// A long item is split into parts, which each take a share of its lists and leave a partial
+  /// result.
+  int part = 0;
+  int num_parts = 1;
+  int first_partial = 0;  ///< The place of part 0 among the plan's partial results.
+
+  /// This part's entries of a list.
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE Interval share(int length) const {
+    constexpr int kWholeSteps = 8;
+    const int size = ceil_div(length, num_parts * kWholeSteps) * kWholeSteps;
+    return Interval{part * size, (part + 1) * size}.intersect({0, length});
+  }
 };
 
 struct ListEntry {
@@ -58,7 +71,7 @@ struct PlanView {
   const Segment* segments;
   int num_items;
   int block_slots;  ///< Slots in a layout block.
-  int period;       ///< Blocks from one of a segment's to the next.
+  int num_partials;
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int length(Interval list) const {
     return list.size() == 0 ? 0 : segments[list.end - 1].end;
@@ -77,7 +90,7 @@ struct PlanView {
     }
     const Segment segment = segments[low];
     if (low > list.begin) n -= segments[low - 1].end;
-    const int block = segment.first_block + n / block_slots * period;
+    const int block = segment.first_block + n / block_slots * segment.stride;
     return {{segment.run, block * block_slots + n % block_slots}, segment.owners};
   }
 };

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <map>
+#include <tuple>
 #include <utility>
 
 namespace seqweave::layout {
@@ -32,6 +33,40 @@ struct CostedItem {
   int64_t streamed_slots;
 };
 
+/// Splits the global rows or columns among one head's items, so that they do not set the time. The
+/// parts depend on that head's mask alone.
+std::vector<CostedItem> split_long(const std::vector<CostedItem>& items) {
+  constexpr int64_t kLeastPartSlots = 256;
+  constexpr int64_t kPartsPerHead = 32;
+  int64_t total = 0;
+  for (const CostedItem& costed : items) total += costed.streamed_slots;
+  const int64_t limit = std::max(kLeastPartSlots, total / kPartsPerHead);
+  std::vector<CostedItem> parts;
+  for (CostedItem costed : items) {
+    WorkItem& item = costed.item;
+    item.num_parts =
+        static_cast<int>(std::max<int64_t>((costed.streamed_slots + limit - 1) / limit, 1));
+    costed.streamed_slots /= item.num_parts;
+    for (; item.part < item.num_parts; ++item.part) parts.push_back(costed);
+  }
+  return parts;
+}
+
+/// Items run head by head, so that one head's tensors stay in L2. But a long item near the end
+/// would run alone, so the last stretch of work goes by length, in classes that keep the heads
+/// apart.
+void sort_tail(std::vector<CostedItem>& items) {
+  constexpr int64_t kBlocksAtOnce = 128;
+  if (items.empty()) return;
+  int64_t stretch =
+      kBlocksAtOnce * std::ranges::max(items, {}, &CostedItem::streamed_slots).streamed_slots;
+  auto first = items.end();
+  while (first != items.begin() && stretch > 0) stretch -= (--first)->streamed_slots;
+  std::ranges::stable_sort(first, items.end(), std::greater{}, [](const CostedItem& costed) {
+    return std::bit_width(static_cast<uint64_t>(costed.streamed_slots));
+  });
+}
+
 class Planner {
  public:
   Planner(const BlockTable& table, const PlanRequest& request)
@@ -41,7 +76,6 @@ class Planner {
         owned_(request.side == Side::kQueries ? request.queries : request.keys),
         streamed_(request.side == Side::kQueries ? request.keys : request.queries) {
     plan_.block_slots = table.shape().block / kSlotTokens;
-    plan_.period = folding_.period();
   }
 
   TilePlan build() && {
@@ -51,11 +85,14 @@ class Planner {
       const auto [found, is_new] = shared_items.try_emplace(patterns_of(head));
       if (is_new) found->second = make_items(found->first);
       for (CostedItem costed : found->second) {
-        costed.item.head = head;
+        WorkItem& item = costed.item;
+        item.head = head;
+        if (item.num_parts > 1) item.first_partial = plan_.num_partials++ - item.part;
         items.push_back(costed);
       }
     }
-    schedule(items);
+    sort_tail(items);
+    for (const CostedItem& costed : items) plan_.items.push_back(costed.item);
     return std::move(plan_);
   }
 
@@ -112,7 +149,7 @@ class Planner {
 
   template <class Visit>
   void for_each_group(const Slots& order, const Visit& visit) const {
-    const auto size = static_cast<size_t>(request_.owned_slots);
+    const auto size = static_cast<size_t>(request_.shape.owned_slots);
     for (size_t first = 0; first < order.size(); first += size) {
       visit(std::span(order).subspan(first, std::min(size, order.size() - first)));
     }
@@ -165,21 +202,60 @@ class Planner {
     return std::move(orders[std::ranges::min_element(costs) - costs.begin()]);
   }
 
+  /// Folding cuts a range of blocks into one piece per remainder. This takes the longest such range
+  /// out of `pieces`, which have the same run and owners, so that it can be streamed in order: TMA
+  /// then moves larger boxes, and items that run together meet in L2.
+  [[nodiscard]] Interval take_range(std::vector<Piece>& pieces) const {
+    const int period = folding_.period();
+    if (period == 1 || std::ssize(pieces) < period) return {0, 0};
+    std::vector<Interval> longest(period, {0, 0});
+    for (const Piece& piece : pieces) {
+      Interval& best = longest[folding_.unfold(piece.folded.begin) % period];
+      if (piece.folded.size() > best.size()) best = piece.folded;
+    }
+    Interval range{0, folding_.blocks()};
+    for (const Interval folded : longest) {
+      if (folded.size() == 0) return {0, 0};
+      range = range.intersect(
+          {folding_.unfold(folded.begin) - period + 1, folding_.unfold(folded.end - 1) + period});
+    }
+    if (range.size() == 0) return {0, 0};
+    std::vector<Piece> rest;
+    for (const Piece& piece : pieces) {
+      for (const Interval outside :
+           {Interval{0, range.begin}, Interval{range.end, folding_.blocks()}}) {
+        const Interval folded = folding_.clip(piece.folded, outside);
+        if (folded.size() > 0) rest.push_back({piece.run, folded, piece.owners});
+      }
+    }
+    pieces = std::move(rest);
+    return range;
+  }
+
   Interval append_list(int pattern, std::span<const SlotId> group) {
     std::vector<Piece> pieces = merge_lists(pattern, group);
     // What every owned slot sees comes first and needs no mask. Like owners stay together, so that
     // the other warps can skip those steps.
-    std::ranges::stable_sort(pieces, {}, [](const Piece& piece) {
-      return std::pair(-std::popcount(piece.owners), piece.owners);
-    });
+    const auto kind = [](const Piece& piece) {
+      return std::tuple(-std::popcount(piece.owners), piece.owners, piece.run);
+    };
+    std::ranges::stable_sort(pieces, {}, kind);
     const auto begin = static_cast<int>(plan_.segments.size());
     int slots = 0;
-    for (const Piece& piece : pieces) {
-      slots += piece.folded.size() * plan_.block_slots;
-      plan_.segments.push_back({.run = piece.run,
-                                .first_block = folding_.unfold(piece.folded.begin),
-                                .end = slots,
-                                .owners = piece.owners});
+    std::vector<Piece> alike;
+    for (auto first = pieces.begin(); first != pieces.end();) {
+      const auto append = [&](int first_block, int blocks, int stride) {
+        if (blocks == 0) return;
+        slots += blocks * plan_.block_slots;
+        plan_.segments.push_back({first->run, first_block, stride, slots, first->owners});
+      };
+      const auto end = std::ranges::upper_bound(first, pieces.end(), kind(*first), {}, kind);
+      alike.assign(first, end);
+      const Interval range = take_range(alike);
+      append(range.begin, range.size(), 1);
+      for (const Piece& piece : alike)
+        append(folding_.unfold(piece.folded.begin), piece.folded.size(), folding_.period());
+      first = end;
     }
     return {begin, static_cast<int>(plan_.segments.size())};
   }
@@ -193,7 +269,8 @@ class Planner {
                                  .first_list = static_cast<int>(plan_.lists.size())},
                         .streamed_slots = 0};
       plan_.owned.insert(plan_.owned.end(), group.begin(), group.end());
-      plan_.owned.resize(costed.item.first_owned + request_.owned_slots, {kernels::kNoRun, 0});
+      plan_.owned.resize(costed.item.first_owned + request_.shape.owned_slots,
+                         {kernels::kNoRun, 0});
       for (size_t n = 0; n < patterns.size(); ++n) {
         const bool repeats = n > 0 && patterns[n] == patterns[n - 1];
         const Interval list = repeats ? plan_.lists.back() : append_list(patterns[n], group);
@@ -203,20 +280,9 @@ class Planner {
       items.push_back(costed);
     });
     columns_.clear();
+    if (request_.shape.may_split) items = split_long(items);
     std::ranges::stable_sort(items, std::greater{}, &CostedItem::streamed_slots);
     return items;
-  }
-
-  /// Head by head, so that one head's tensors stay in L2. But a few very long items would then
-  /// start last and run alone, so those of all heads go first.
-  void schedule(std::vector<CostedItem>& items) {
-    constexpr int64_t kLongOverMean = 16;
-    int64_t total = 0;
-    for (const CostedItem& costed : items) total += costed.streamed_slots;
-    std::ranges::stable_partition(items, [&](const CostedItem& costed) {
-      return costed.streamed_slots * std::ssize(items) > kLongOverMean * total;
-    });
-    for (const CostedItem& costed : items) plan_.items.push_back(costed.item);
   }
 
   /// A folded index at which these owners' lists begin or end.
@@ -241,7 +307,8 @@ TilePlan build_tile_plan(const BlockTable& table, const PlanRequest& request) {
 std::vector<int64_t> plan_key(const BlockTable& table, const PlanRequest& request) {
   std::vector<int64_t> key{static_cast<int64_t>(table.hash()),
                            static_cast<int>(request.side),
-                           request.owned_slots,
+                           request.shape.owned_slots,
+                           request.shape.may_split ? 1 : 0,
                            request.heads.count,
                            request.heads.first,
                            request.heads.group_size,

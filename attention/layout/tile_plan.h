@@ -9,31 +9,38 @@
 
 namespace seqweave::layout {
 
+/// What a kernel asks of its work items.
+struct ItemShape {
+  int owned_slots;  ///< At most 32.
+  bool may_split = false;
+};
+
 struct PlanRequest {
   kernels::Side side;  ///< The side that work items own; they stream the other.
-  int owned_slots;     ///< Slots per item, at most 32.
+  ItemShape shape;
   kernels::Heads heads;
   kernels::Tokens queries;
   kernels::Tokens keys;
   kernels::Band band;
 };
 
-/// Every held slot of every head on the owned side belongs to one item. An item's lists hold every
-/// slot that the layout pairs with one of its own, less the blocks out of the band's reach.
+/// Every held slot of every head on the owned side belongs to one item, or to its parts. An item's
+/// lists hold every slot that the layout pairs with one of its own, less the blocks out of the
+/// band's reach.
 struct TilePlan {
   std::vector<kernels::WorkItem> items;  ///< In launch order.
   std::vector<kernels::SlotId> owned;
   std::vector<Interval> lists;
   std::vector<kernels::Segment> segments;
   int block_slots = 0;
-  int period = 0;
+  int num_partials = 0;
 
   /// The view of the arrays that `place(array)` returns for each of these: a copy on a device, say.
   template <class Place>
   [[nodiscard]] kernels::PlanView view(const Place& place) const {
     return {
         place(items), place(owned), place(lists), place(segments), static_cast<int>(items.size()),
-        block_slots,  period};
+        block_slots,  num_partials};
   }
 };
 

@@ -13,7 +13,7 @@ namespace {
 at::Tensor alibi(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                  seqweave::AttentionOptions options, const seqweave::Placement& placement) {
   if (options.bias.defined()) throw seqweave::Error("alibi attention takes no other bias");
-  const double max_bias = std::get<double>(options.extras.at("max_bias"));
+  const double max_bias = options.number("max_bias");
   options.extras.erase("max_bias");
 
   // Slopes for all of the model's heads. The placement tells flash attention which are here.

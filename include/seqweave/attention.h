@@ -24,7 +24,7 @@ struct AttentionAccess;
 /// returns a tensor like q. It gets whole sequences, and a number of KV heads that divides its
 /// query heads. In the options `causal`, `scale` and `dropout` are set, `sparsity` has become
 /// `layout`, and `dropout_seed` is set if there is dropout. It should throw on an option that it
-/// cannot honour.
+/// cannot honour. Options that later versions add are refused for it unless it asks for them.
 using AttentionFunction =
     std::function<at::Tensor(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                              const AttentionOptions& options, const Placement& placement)>;

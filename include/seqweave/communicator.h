@@ -24,6 +24,7 @@ class Communicator {
  public:
   /// A group of one.
   Communicator() = default;
+  /// For the library's own use, like everything in `detail`.
   explicit Communicator(std::shared_ptr<detail::Transport> transport);
 
   [[nodiscard]] int rank() const { return rank_; }

@@ -11,6 +11,7 @@ enum class Kernel {
   kPortable,        ///< Seqweave's tensor-core kernel for sm_80 and later.
   kFlashAttention,  ///< PyTorch's FlashAttention.
   kCudnn,           ///< PyTorch's cuDNN attention.
+  kHopper,          ///< Seqweave's kernel for sm_90.
 };
 
 /// The name that `attention.kernel` takes in a config.
@@ -24,6 +25,8 @@ constexpr std::string_view kernel_name(Kernel kernel) {
       return "flash_attention";
     case Kernel::kCudnn:
       return "cudnn";
+    case Kernel::kHopper:
+      return "hopper";
     case Kernel::kAuto:
       break;
   }

@@ -46,6 +46,9 @@ struct AttentionOptions {
   std::optional<Kernel> kernel{};
   /// Passed to a plug-in untouched. The built-in attentions refuse any.
   std::map<std::string, Extra> extras{};
+
+  /// An extra that is a number, whether it was written 8 or 8.0. Throws if there is none.
+  [[nodiscard]] double number(const std::string& extra) const;
 };
 
 /// Consecutive positions of the whole sequence.
@@ -61,18 +64,21 @@ struct TokenRun {
 struct Placement {
   int64_t num_heads = 0;   ///< Query heads of the whole model.
   int64_t first_head = 0;  ///< The tensors hold consecutive heads from this one on.
-  int64_t group_size = 1;  ///< Query heads per KV head.
+  int64_t group_size = 1;  ///< Query head h of the model uses its KV head h / group_size.
   int64_t first_sample = 0;
   int64_t sequence_length = 0;
   /// The positions of the tensors' tokens, in rising order.
   std::vector<TokenRun> query_positions{};
   std::vector<TokenRun> key_positions{};
+  /// Whether k and v have been given a head for each query head, because the groups here are
+  /// uneven.
+  bool kv_heads_repeated = false;
 
   /// The model's index of a local query head.
   [[nodiscard]] int64_t head(int64_t local_head) const { return first_head + local_head; }
   /// The local KV head that a local query head uses.
   [[nodiscard]] int64_t kv_head(int64_t local_head) const {
-    return head(local_head) / group_size - first_head / group_size;
+    return kv_heads_repeated ? local_head : head(local_head) / group_size - first_head / group_size;
   }
 };
 

@@ -16,6 +16,31 @@ namespace fs = std::filesystem;
 
 constexpr std::streamsize kMaxFileBytes = 1 << 20;
 
+/// The key of ours that another tool's name for the same thing stands for.
+std::optional<std::string> our_name_for(const std::string& key) {
+  static const std::vector<std::pair<std::regex, const char*>> kNames{
+      {std::regex("(sequence|seq|context|ulysses(_sequence)?)_?parallel(ism)?_?(size|degree)?|"
+                  "(sp|cp|ulysses)_?(size|degree)"),
+       "sequence_parallel_size"},
+      {std::regex(
+           "(model|tensor|tensor_model)_?parallel(ism)?_?(size|degree)?|(mp|tp)_?(size|degree)"),
+       "model_parallel_size"},
+      {std::regex("data_?parallel(ism)?_?(size|degree)?|dp_?(size|degree)"), "data_parallel_size"},
+      {std::regex("ring(_?degree)?"), "ring_size"},
+      {std::regex("timeout(_?(s|sec|secs))?"), "timeout_seconds"},
+      {std::regex("(sparsity|sparse_attention|sparse)(_?config)?|sparse_?attn"),
+       "sparse_attention"},
+      {std::regex("attention_?(config|type)|attn"), "attention"},
+      {std::regex("training|train_?config"), "train"},
+      {std::regex("model_?config"), "model"}};
+  std::string name = lower_case(key.substr(0, 64));
+  std::ranges::replace(name, '-', '_');
+  for (const auto& [pattern, ours] : kNames) {
+    if (std::regex_match(name, pattern)) return ours;
+  }
+  return std::nullopt;
+}
+
 void read_parallel_sizes(Section& root, Config& config) {
   if (root.is_auto("sequence_parallel_size")) {
     config.sequence_parallel_size.reset();
@@ -35,7 +60,7 @@ void read_parallel_sizes(Section& root, Config& config) {
         config.model_parallel_size);
     if (size > 0) config.model_parallel_size = size;
     for (const std::string& key : tensor_parallel->unknown_keys()) {
-      require<ConfigError>(!tensor_parallel->near_miss(key),
+      require<ConfigError>(!tensor_parallel->near_miss(key) && !our_name_for(key),
                            "tensor_parallel.{} is not a known key; did you mean \"autotp_size\"?",
                            key);
       config.notices.push_back(fmt::format("tensor_parallel.{} is ignored", key));
@@ -77,7 +102,7 @@ AttentionConfig read_attention(Section& section) {
   }
   Choices<Kernel> kernels;
   for (const Kernel kernel : {Kernel::kAuto, Kernel::kTiled, Kernel::kPortable,
-                              Kernel::kFlashAttention, Kernel::kCudnn}) {
+                              Kernel::kFlashAttention, Kernel::kCudnn, Kernel::kHopper}) {
     kernels.emplace_back(kernel_name(kernel), kernel);
   }
   section.read_choice("kernel", attention.kernel, kernels);
@@ -119,31 +144,6 @@ TrainConfig read_train(Section& section, std::vector<std::string>& notices) {
   }
   section.reject_unknown_keys();
   return train;
-}
-
-/// The key of ours that another tool's name for the same thing stands for.
-std::optional<std::string> our_name_for(const std::string& key) {
-  static const std::vector<std::pair<std::regex, const char*>> kNames{
-      {std::regex("(sequence|seq|context|ulysses(_sequence)?)_?parallel(ism)?_?(size|degree)?|"
-                  "(sp|cp|ulysses)_?(size|degree)"),
-       "sequence_parallel_size"},
-      {std::regex(
-           "(model|tensor|tensor_model)_?parallel(ism)?_?(size|degree)?|(mp|tp)_?(size|degree)"),
-       "model_parallel_size"},
-      {std::regex("data_?parallel(ism)?_?(size|degree)?|dp_?(size|degree)"), "data_parallel_size"},
-      {std::regex("ring(_?degree)?"), "ring_size"},
-      {std::regex("timeout(_?(s|sec|secs))?"), "timeout_seconds"},
-      {std::regex("(sparsity|sparse_attention|sparse)(_?config)?|sparse_?attn"),
-       "sparse_attention"},
-      {std::regex("attention_?(config|type)|attn"), "attention"},
-      {std::regex("training|train_?config"), "train"},
-      {std::regex("model_?config"), "model"}};
-  std::string name = lower_case(key.substr(0, 64));
-  std::ranges::replace(name, '-', '_');
-  for (const auto& [pattern, ours] : kNames) {
-    if (std::regex_match(name, pattern)) return ours;
-  }
-  return std::nullopt;
 }
 
 void sort_out_other_keys(const Section& root, std::vector<std::string>& notices) {

@@ -102,6 +102,8 @@ TEST(Config, SuggestsTheKeyThatWasMeant) {
   expect_refused(R"({"sequence_parallel_degree": 4})", {"\"sequence_parallel_size\""});
   expect_refused(R"({"sequence_paralel_size": 4})", {"\"sequence_parallel_size\""});
   expect_refused(R"({"model-parallel-size": 4})", {"\"model_parallel_size\""});
+  expect_refused(R"({"trian": {}})", {"\"train\""});
+  expect_refused(R"({"tensor_parallel": {"tp_size": 2}})", {"\"autotp_size\""});
   expect_refused(R"({"sparsity_config": {}})", {"\"sparse_attention\""});
   expect_refused(R"({"attention": {"casual": true}})", {"attention.casual", "causal"});
   expect_refused(R"({"sparse_attention": {"blocks": 16}})",

@@ -78,9 +78,10 @@ class Expansion {
       const Interval heads = request_.heads.query_heads(request_.side, item.head);
       for (int head = heads.begin; head < heads.end; ++head) {
         const Interval list = plan.lists.at(item.first_list + head - heads.begin);
-        for (int n = 0; n < view.length(list); ++n) {
+        const Interval share = item.share(view.length(list));
+        for (int n = share.begin; n < share.end; ++n) {
           const kernels::ListEntry entry = view.entry(list, n);
-          for (int owner = 0; owner < request_.owned_slots; ++owner) {
+          for (int owner = 0; owner < request_.shape.owned_slots; ++owner) {
             if ((entry.owners >> owner & 1U) == 0) continue;
             add(pairs, head, plan.owned.at(item.first_owned + owner), entry.slot);
           }
@@ -94,9 +95,9 @@ class Expansion {
   void expect_each_slot_owned_once(const TilePlan& plan) const {
     std::set<std::array<int, 3>> seen;
     for (const kernels::WorkItem& item : plan.items) {
-      for (int owner = 0; owner < request_.owned_slots; ++owner) {
+      for (int owner = 0; owner < request_.shape.owned_slots; ++owner) {
         const SlotId slot = plan.owned.at(item.first_owned + owner);
-        if (slot.run == kernels::kNoRun) continue;
+        if (slot.run == kernels::kNoRun || item.part > 0) continue;
         EXPECT_TRUE(seen.insert({item.head, slot.run, slot.index}).second);
       }
     }
@@ -127,7 +128,7 @@ TEST(TilePlan, ExpandsBackToExactlyItsMask) {
     const int first_head = random.between(0, 5);
     const PlanRequest request{
         .side = random.pick({Side::kQueries, Side::kKeys}),
-        .owned_slots = random.pick({4, 8, 16}),
+        .shape = {.owned_slots = random.pick({4, 8, 16}), .may_split = true},
         .heads = {random.between(1, 6 - first_head), first_head, random.pick({1, 2, 3, 6})},
         .queries = random_runs(random, length),
         .keys = random_runs(random, length),
@@ -136,6 +137,28 @@ TEST(TilePlan, ExpandsBackToExactlyItsMask) {
     const Expansion expansion(table, request);
     ASSERT_EQ(expansion.of_plan(plan), expansion.of_mask());
     expansion.expect_each_slot_owned_once(plan);
+  }
+}
+
+TEST(TilePlan, SplitsGlobalRowsAndColumnsIntoPartsThatCoverThem) {
+  constexpr int kLength = 20000;
+  Tokens all{};
+  all.append({0, kLength});
+  const std::vector<int32_t> words =
+      layout::encode_mode({.mode = SparsityMode::kLongformer}, 4, kLength);
+  const BlockTable table(words);
+  for (const Side side : {Side::kQueries, Side::kKeys}) {
+    const PlanRequest request{side, {8, true}, {4, 0, 2}, all, all, kernels::Band::of(false, 0)};
+    const TilePlan plan = layout::build_tile_plan(table, request);
+    EXPECT_EQ(Expansion(table, request).of_plan(plan), Expansion(table, request).of_mask());
+    std::set<int> partials;
+    for (const kernels::WorkItem& item : plan.items) {
+      if (item.num_parts == 1) continue;
+      EXPECT_TRUE(partials.insert(item.first_partial + item.part).second);
+    }
+    ASSERT_GE(partials.size(), 16U);
+    EXPECT_EQ(*partials.begin(), 0);
+    EXPECT_EQ(*partials.rbegin(), plan.num_partials - 1);
   }
 }
 
@@ -150,7 +173,7 @@ TEST(TilePlan, GathersSmallBlocksIntoDenseTilesOnBothSides) {
     const BlockTable table(words);
     for (const Side side : {Side::kQueries, Side::kKeys}) {
       const TilePlan plan = layout::build_tile_plan(
-          table, {side, kOwnedSlots, {1, 0, 1}, all, all, kernels::Band::of(false, 0)});
+          table, {side, {kOwnedSlots}, {1, 0, 1}, all, all, kernels::Band::of(false, 0)});
       double computed = 0;
       for (const Interval list : plan.lists)
         computed += plan.segments[list.end - 1].end * kOwnedSlots;

@@ -87,6 +87,10 @@ TEST(Exchange, KeepsKvGroupsWholeWhereRanksCutThem) {
   for (const auto& [heads, kv_heads] : {std::pair{28, 7}, {9, 3}}) {
     const Shape shape = shape_for(mesh(2), 130, heads, kv_heads, 32);
     check_distributed(mesh(2), flash_attention(), {shape, at::kBFloat16, {.causal = true}});
+    if (device().is_cuda()) {
+      check_distributed(mesh(2), flash_attention(),
+                        {shape, at::kBFloat16, {.causal = true, .kernel = Kernel::kCudnn}});
+    }
     check_distributed(mesh(2), pytorch, {shape, at::kFloat, {.causal = true}});
   }
 }

@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "launcher/gpu.h"
 #include "seqweave/distributed_attention.h"
 
 namespace seqweave::test {
@@ -33,6 +34,10 @@ TokenRun own_tokens(const Communicator& group, std::vector<int64_t> tokens, int6
 
 c10::Device device() {
   return chosen_device;
+}
+
+bool is_hopper() {
+  return device().is_cuda() && launcher::gpu::major_version() == 9;
 }
 
 void set_device(c10::Device device) {
@@ -93,7 +98,8 @@ Tensors run_local(const LocalAttention& attention, const Case& problem) {
   Tensors inputs{leaf(problem.q), leaf(problem.k), leaf(problem.v)};
   if (options.bias.defined()) inputs.push_back(options.bias);
   // In this mode at::empty gives NaN. It also steers dispatch, so it is for forced kernels of ours.
-  const bool poisons = options.kernel == Kernel::kTiled || options.kernel == Kernel::kPortable;
+  const bool poisons = options.kernel == Kernel::kTiled || options.kernel == Kernel::kPortable ||
+                       options.kernel == Kernel::kHopper;
   at::globalContext().setDeterministicAlgorithms(poisons, /*warn_only=*/true);
   const auto restore =
       c10::make_scope_exit([] { at::globalContext().setDeterministicAlgorithms(false, false); });

@@ -15,6 +15,7 @@ namespace seqweave::test {
 
 /// A GPU if there is one.
 c10::Device device();
+bool is_hopper();
 void set_device(c10::Device device);
 int world_rank();
 int world_size();

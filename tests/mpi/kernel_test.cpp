@@ -20,6 +20,17 @@ class EachKernel : public OneRank, public testing::WithParamInterface<Kernel> {
     if (!IsSkipped() && GetParam() != Kernel::kTiled && !device().is_cuda()) {
       GTEST_SKIP() << "needs a GPU";
     }
+    if (!IsSkipped() && GetParam() == Kernel::kHopper && !is_hopper())
+      GTEST_SKIP() << "needs a Hopper GPU";
+  }
+
+  static int64_t max_dim() { return GetParam() == Kernel::kHopper ? 128 : 256; }
+
+  /// Takes out the options that the kernel refuses.
+  static Case fitted(Case problem) {
+    if (GetParam() != Kernel::kTiled) problem.options.bias.reset();
+    if (GetParam() == Kernel::kHopper) problem.options.dropout.reset();
+    return problem;
   }
 
   static at::ScalarType type() { return GetParam() == Kernel::kTiled ? at::kFloat : at::kBFloat16; }
@@ -53,18 +64,19 @@ TEST_P(OurKernel, MatchesFloat64OverRandomShapesAndOptions) {
   for (int trial = 0; trial < (is_tiled ? 60 : 150); ++trial) {
     SCOPED_TRACE(trial);
     const int64_t kv_heads = random.between(1, 2);
-    const Shape shape{.batch = random.between(1, 2),
-                      .length = random.between(1, random.pick({40, 300, 600})),
-                      .heads = kv_heads * random.between(1, 3),
-                      .kv_heads = kv_heads,
-                      .dim = is_tiled ? random.pick({5, 16, 24})
-                                      : random.pick({8, 20, 64, 80, 128, 128, 160, 256})};
-    Case problem =
+    const Shape shape{
+        .batch = random.between(1, 2),
+        .length = random.between(1, random.pick({40, 300, 600})),
+        .heads = kv_heads * random.between(1, 3),
+        .kv_heads = kv_heads,
+        .dim = is_tiled ? random.pick({5, 16, 24})
+                        : std::min(random.pick<int64_t>({8, 20, 64, 80, 128, 128, 160, 256}),
+                                   max_dim())};
+    const Case problem =
         Case::random(random, shape,
                      is_tiled ? random.pick({at::kDouble, at::kFloat, at::kBFloat16, at::kHalf})
                               : random.pick({at::kBFloat16, at::kHalf}));
-    if (!is_tiled) problem.options.bias.reset();
-    check(problem);
+    check(fitted(problem));
   }
 }
 
@@ -74,7 +86,7 @@ TEST_P(EachKernel, MatchesFloat64OnPlainMasks) {
     check({{1, 257, 3, 1, 128}, at::kHalf, {.causal = causal, .scale = 0.05}});
     if (GetParam() == Kernel::kCudnn) continue;
     check({{1, 500, 2, 2, 32}, at::kBFloat16, {.causal = causal, .window = 77}});
-    check({{1, 200, 2, 1, 256}, at::kHalf, {.causal = causal, .window = 199}});
+    check({{1, 200, 2, 1, max_dim()}, at::kHalf, {.causal = causal, .window = 199}});
   }
 }
 
@@ -83,6 +95,15 @@ TEST_P(OurKernel, WalksListsOfSeveralThousandKeys) {
   check(problem);
   problem.options = {.sparsity = SparsityConfig{.horizontal_global_attention = true}};
   check(problem);
+}
+
+TEST_P(OurKernel, MergesThePartsOfAGlobalRowAndColumn) {
+  // Padding empties one part of the second sample's global row.
+  const at::Tensor real = at::ones({2, 4200}, at::kBool);
+  real[1].slice(0, 1900).zero_();
+  check({{2, 4200, 1, 1, 16},
+         type(),
+         {.sparsity = SparsityConfig{.mode = SparsityMode::kLongformer}, .key_mask = real}});
 }
 
 TEST_P(OurKernel, AddsNoBlocksToRandomPerHeadLayoutsUnderGqa) {
@@ -103,7 +124,7 @@ TEST_P(OurKernel, GivesExactZerosForAnEmptyRowAndColumn) {
 
 TEST_P(OurKernel, TakesCausalWrittenAsALayoutAtEveryHeadDim) {
   const BlockLayout lower = BlockLayout::from_dense(at::ones({1, 9, 9}).tril(), 16);
-  for (int64_t dim = 16; dim <= 256; dim += 16) {
+  for (int64_t dim = 16; dim <= max_dim(); dim += 16) {
     check({{1, 144, 1, 1, dim}, type(), {.causal = true, .layout = lower}});
   }
 }
@@ -195,8 +216,7 @@ TEST_P(OurKernel, TakesPositionsThatStartInsideBlocks) {
   };
   Random random(11);
   for (int trial = 0; trial < 20; ++trial) {
-    Case whole = Case::random(random, {1, 300, 2, 1, 32}, type());
-    whole.options.bias.reset();
+    Case whole = fitted(Case::random(random, {1, 300, 2, 1, 32}, type()));
     SCOPED_TRACE(whole.describe());
     const Tensors qkv{leaf(take(whole.q, queries)), leaf(take(whole.k, keys)),
                       leaf(take(whole.v, keys))};
@@ -233,11 +253,12 @@ std::string name_of(const testing::TestParamInfo<Kernel>& info) {
   return std::string(kernel_name(info.param));
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernels, OurKernel, testing::Values(Kernel::kTiled, Kernel::kPortable),
+INSTANTIATE_TEST_SUITE_P(Kernels, OurKernel,
+                         testing::Values(Kernel::kTiled, Kernel::kHopper, Kernel::kPortable),
                          name_of);
 INSTANTIATE_TEST_SUITE_P(Kernels, EachKernel,
-                         testing::Values(Kernel::kTiled, Kernel::kPortable, Kernel::kFlashAttention,
-                                         Kernel::kCudnn),
+                         testing::Values(Kernel::kTiled, Kernel::kHopper, Kernel::kPortable,
+                                         Kernel::kFlashAttention, Kernel::kCudnn),
                          name_of);
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <cmath>
+#include <limits>
 
 #include "tests/mpi/harness.h"
 
@@ -40,6 +41,14 @@ TEST_F(Local, GivesZerosWhereABiasHidesEveryKey) {
     EXPECT_FALSE(results.front().select(1, 7).any().item<bool>());
     for (const at::Tensor& result : results) EXPECT_TRUE(result.isfinite().all().item<bool>());
   }
+}
+
+TEST_F(Local, KeepsGradientsRightUnderAHugeFiniteBiasOnWholeRows) {
+  const at::Tensor bias = at::zeros({1, 1, 64, 64});
+  bias.select(2, 3).fill_(-1e30);
+  bias.select(2, 9).fill_(std::numeric_limits<float>::lowest());
+  const Case problem({1, 64, 2}, at::kFloat, {.bias = bias});
+  Expected(problem).check(run_local(flash_attention(), problem));
 }
 
 TEST_F(Local, TakesNoTokensAndNoSamples) {
@@ -93,13 +102,12 @@ TEST_F(Local, PicksTheFastestKernelThatHonoursTheOptions) {
     const std::string text = flash_attention().explain(q, q, q, options);
     EXPECT_NE(text.find(part), std::string::npos) << text;
   };
-  const std::string plain = flash_attention().explain(x, x, x, {.causal = true});
-  EXPECT_TRUE(plain == "flash on the cudnn kernel" ||
-              plain == "flash on the flash_attention kernel")
-      << plain;
-  expect_kernel(x, {.window = 9}, "on the flash_attention kernel");
+  expect_kernel(x, {.window = 9},
+                is_hopper() ? "on the hopper kernel" : "on the flash_attention kernel");
+  expect_kernel(x, {.sparsity = SparsityConfig{}},
+                is_hopper() ? "on the hopper kernel" : "on the portable kernel");
   expect_kernel(x, {.dropout = 0.1}, "on the portable kernel");
-  expect_kernel(x, {.sparsity = SparsityConfig{}}, "on the portable kernel");
+  expect_kernel(x.repeat({1, 1, 1, 4}), {.sparsity = SparsityConfig{}}, "on the portable kernel");
   expect_kernel(x, {.bias = x.new_zeros({1, 1, 1, 1})}, "portable takes no bias");
   expect_kernel(x.to(at::kFloat), {}, "on the tiled kernel");
   expect_error([&] { flash_attention()(x, x, x, {.dropout = 0.1, .kernel = Kernel::kCudnn}); },

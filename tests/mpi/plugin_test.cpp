@@ -34,6 +34,9 @@ TEST(PlugIn, IsSelectedByAConfigAndGetsItsOptionsUntouched) {
   register_attention("recording", [](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                      AttentionOptions options, const Placement& placement) {
     ++calls;
+    EXPECT_EQ(placement.group_size, 3);
+    EXPECT_EQ(options.number("from_config"), 3);
+    expect_error([&] { static_cast<void>(options.number("replaced")); }, {"replaced", "number"});
     EXPECT_EQ(std::get<int64_t>(options.extras.at("from_config")), 3);
     EXPECT_EQ(std::get<std::string>(options.extras.at("replaced")), "by the call");
     options.extras.clear();

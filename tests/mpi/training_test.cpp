@@ -137,12 +137,12 @@ TEST(Training, SumsBfloat16GradientsInFloat32) {
   EXPECT_TRUE(weight.grad().equal(weight.new_full({1000}, 255 + world_size())));
 }
 
-TEST(Training, ReducesAGradientThatOnlySomeRanksHave) {
+TEST(Training, ReducesTiedGradientsOnceAndThoseThatOnlySomeRanksHave) {
   const Tensors weights{leaf(at::full({3, 2}, 0.0)), leaf(at::full({2}, 0.0)),
                         leaf(at::full({2}, 0.0, at::kDouble))};
   if (world_rank() == 0) weights[0].mutable_grad() = at::arange(6.0, device()).view({2, 3}).t();
   weights[2].mutable_grad() = weights[2].new_ones({2});
-  reduce_gradients(mesh(world_size()), weights);
+  reduce_gradients(mesh(world_size()), {weights[2], weights[0], weights[1], weights[2]});
   EXPECT_TRUE(weights[0].grad().cpu().equal(at::arange(6.0).view({2, 3}).t()));
   EXPECT_FALSE(weights[1].grad().defined());
   EXPECT_EQ(weights[2].grad().sum().item<double>(), 2 * world_size());

@@ -1,6 +1,6 @@
 // out = softmax(q k') v. A block owns queries and streams keys and values.
-#include "attention/kernels/sm80/launch.cuh"
-#include "attention/kernels/sm80/softmax.cuh"
+#include "attention/kernels/common/softmax.cuh"
+#include "attention/kernels/sm80/variant.cuh"
 #include "attention/kernels/sm80/walk.cuh"
 
 namespace seqweave::kernels::sm80 {
@@ -16,13 +16,13 @@ struct ForwardShared {
 
 template <class V>
 __global__ __launch_bounds__(kThreads) void forward_kernel(
-    const __grid_constant__ AttentionParams params, const __grid_constant__ PlanView plan) {
+    const __grid_constant__ AttentionParams params, const __grid_constant__ Schedule schedule) {
   using Element = typename V::Element;
   using Walker = typename ForwardShared<V::kDim>::Walker;
   constexpr int kRows = Walker::kWarpSlots;
   auto& shared = shared_memory<ForwardShared<V::kDim>>();
 
-  Walker walk(params, plan, shared.walk);
+  Walker walk(params, schedule, shared.walk);
   walk.load_owned(shared.q, params.q);
   const int kv_head = params.heads.kv_head(walk.head());
 
@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kThreads) void forward_kernel(
         typename Walker::Scores scores;
         add_scores<Element>(scores, shared.q, shared.k[stage]);
         walk.mask(scores, step);
-        softmax.step(scores, out);
+        softmax.step(scores).apply(out);
         if constexpr (V::kDropout) {
           scores.for_each([&](float& weight, int m, int n, int i) {
             if (!kept(m, n, i)) weight = 0;
@@ -62,8 +62,9 @@ cudaError_t forward(const AttentionParams& params, const PlanView& plan, cudaStr
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
     using Shared = ForwardShared<V::kDim>;
-    const int64_t blocks = int64_t{params.batch} * Shared::Walker::num_items(params, plan);
-    return launch<Shared>(forward_kernel<V>, blocks, 1, stream, params, plan);
+    const Schedule schedule =
+        Schedule::of(params, plan, Pass::kForward, Shared::Walker::kOwnedSlots);
+    return launch(forward_kernel<V>, grid_for<Shared>(schedule), stream, params, schedule);
   });
 }
 

@@ -1,7 +1,7 @@
 // dv = p' dout and dk = ds' q. A block owns keys and streams the queries of every head that uses
 // them. Scores are computed transposed, keys as rows, so they feed both products from registers.
-#include "attention/kernels/sm80/launch.cuh"
-#include "attention/kernels/sm80/softmax.cuh"
+#include "attention/kernels/common/softmax.cuh"
+#include "attention/kernels/sm80/variant.cuh"
 #include "attention/kernels/sm80/walk.cuh"
 
 namespace seqweave::kernels::sm80 {
@@ -22,7 +22,7 @@ struct KeyValueGradientShared {
 template <class V>
 __global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
     const __grid_constant__ AttentionParams params, const __grid_constant__ GradientParams grads,
-    const __grid_constant__ PlanView plan) {
+    const __grid_constant__ Schedule schedule) {
   using Element = typename V::Element;
   using Walker = typename KeyValueGradientShared<V::kDim>::Walker;
   using Rounded = Weights<Element, Walker::kWarpSlots, Walker::kStepSlots>;
@@ -30,7 +30,7 @@ __global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
   const int first_column = V::kDim > kColumns ? blockIdx.y * kColumns : 0;
   auto& shared = shared_memory<KeyValueGradientShared<V::kDim>>();
 
-  Walker walk(params, plan, shared.walk);
+  Walker walk(params, schedule, shared.walk);
   walk.load_owned(shared.k, params.k);
   walk.load_owned(shared.v, params.v);
 
@@ -58,9 +58,9 @@ __global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
           const RowStatistics query =
               shared.statistics[stage][n * kSlotTokens + Fragment::column(i)];
           float& weight = scores.at[m][n].x[i];
-          weight = softmax_weight(weight, params.scale, query);
+          weight = softmax_weight(weight, params.scale, query.lse_base2);
           if constexpr (V::kDropout) value = kept(m, n, i) ? value * params.dropout.keep_scale : 0;
-          value = score_gradient(weight, value, query);
+          value = score_gradient(weight, value, query.out_dot_grad);
           if (V::kDropout && !kept(m, n, i)) weight = 0;
         });
         const Rounded weights(scores);
@@ -69,14 +69,10 @@ __global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
         add_weighted(grad_k, grad_scores, shared.q[stage], first_column);
       });
 
-  // Padded keys are not masked in the loop. They spoil only their own rows, which are zeroed here.
-  const auto finish = [&](auto& gradient, float factor) {
-    gradient.for_each([&](float& value, int m, int, int i) {
-      value = walk.owned_token(m, Fragment::half(i)) >= 0 ? value * factor : 0;
-    });
-  };
-  finish(grad_k, params.scale);
-  finish(grad_v, V::kDropout ? params.dropout.keep_scale : 1);
+  grad_k.for_each([&](float& value, int, int, int) { value *= params.scale; });
+  if constexpr (V::kDropout) {
+    grad_v.for_each([&](float& value, int, int, int) { value *= params.dropout.keep_scale; });
+  }
   walk.template store_owned<Element>(grad_k, shared.k, grads.grad_k, first_column);
   walk.template store_owned<Element>(grad_v, shared.v, grads.grad_v, first_column);
 }
@@ -88,9 +84,11 @@ cudaError_t key_value_gradient(const AttentionParams& params, const GradientPara
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
     using Shared = KeyValueGradientShared<V::kDim>;
-    const int64_t blocks = int64_t{params.batch} * Shared::Walker::num_items(params, plan);
-    return launch<Shared>(key_value_gradient_kernel<V>, blocks, ceil_div(V::kDim, kMaxColumns),
-                          stream, params, grads, plan);
+    const Schedule schedule =
+        Schedule::of(params, plan, Pass::kKeyValueGradient, Shared::Walker::kOwnedSlots);
+    return launch(key_value_gradient_kernel<V>,
+                  grid_for<Shared>(schedule, ceil_div(V::kDim, kMaxColumns)), stream, params, grads,
+                  schedule);
   });
 }
 

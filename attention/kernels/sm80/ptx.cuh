@@ -1,19 +1,9 @@
 // The PTX instructions that the portable kernels use.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <cstdint>
-#include <type_traits>
+#include "attention/kernels/common/ptx.cuh"
 
 namespace seqweave::kernels::ptx {
-
-constexpr uint32_t kAllLanes = 0xffffffff;
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
 
 /// Starts a copy to shared memory. If `valid` is false it writes zeros and reads nothing.
 template <int kBytes>
@@ -32,12 +22,6 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
 
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-__device__ __forceinline__ void load_matrices(uint32_t (&r)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
-               : "r"(address));
 }
 
 __device__ __forceinline__ void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
@@ -60,24 +44,6 @@ __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b
     SEQWEAVE_MMA("bf16");
   }
 #undef SEQWEAVE_MMA
-}
-
-/// Rounds two floats into one register of 16-bit elements.
-template <class Element>
-__device__ __forceinline__ uint32_t pack(float low, float high) {
-  uint32_t packed;
-  if constexpr (std::is_same_v<Element, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  }
-  return packed;
-}
-
-__device__ __forceinline__ float exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
 }
 
 }  // namespace seqweave::kernels::ptx

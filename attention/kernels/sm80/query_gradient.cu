@@ -1,6 +1,6 @@
 // dq = ds k. A block owns queries and streams keys and values, as in forward.
-#include "attention/kernels/sm80/launch.cuh"
-#include "attention/kernels/sm80/softmax.cuh"
+#include "attention/kernels/common/softmax.cuh"
+#include "attention/kernels/sm80/variant.cuh"
 #include "attention/kernels/sm80/walk.cuh"
 
 namespace seqweave::kernels::sm80 {
@@ -17,13 +17,13 @@ struct QueryGradientShared {
 template <class V>
 __global__ __launch_bounds__(kThreads) void query_gradient_kernel(
     const __grid_constant__ AttentionParams params, const __grid_constant__ GradientParams grads,
-    const __grid_constant__ PlanView plan) {
+    const __grid_constant__ Schedule schedule) {
   using Element = typename V::Element;
   using Walker = typename QueryGradientShared<V::kDim>::Walker;
   constexpr int kRows = Walker::kWarpSlots;
   auto& shared = shared_memory<QueryGradientShared<V::kDim>>();
 
-  Walker walk(params, plan, shared.walk);
+  Walker walk(params, schedule, shared.walk);
   walk.load_owned(shared.q, params.q);
   walk.load_owned(shared.grad_out, grads.grad_out);
   const int kv_head = params.heads.kv_head(walk.head());
@@ -52,8 +52,8 @@ __global__ __launch_bounds__(kThreads) void query_gradient_kernel(
         grad.for_each([&](float& value, int m, int n, int i) {
           const RowStatistics row = statistics[m][Fragment::half(i)];
           if constexpr (V::kDropout) value = kept(m, n, i) ? value * params.dropout.keep_scale : 0;
-          const float weight = softmax_weight(scores.at[m][n].x[i], params.scale, row);
-          value = score_gradient(weight, value, row);
+          const float weight = softmax_weight(scores.at[m][n].x[i], params.scale, row.lse_base2);
+          value = score_gradient(weight, value, row.out_dot_grad);
         });
         add_weighted(grad_q, Weights<Element, kRows, Walker::kStepSlots>(grad), shared.k[stage]);
       });
@@ -69,8 +69,10 @@ cudaError_t query_gradient(const AttentionParams& params, const GradientParams& 
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
     using Shared = QueryGradientShared<V::kDim>;
-    const int64_t blocks = int64_t{params.batch} * Shared::Walker::num_items(params, plan);
-    return launch<Shared>(query_gradient_kernel<V>, blocks, 1, stream, params, grads, plan);
+    const Schedule schedule =
+        Schedule::of(params, plan, Pass::kQueryGradient, Shared::Walker::kOwnedSlots);
+    return launch(query_gradient_kernel<V>, grid_for<Shared>(schedule), stream, params, grads,
+                  schedule);
   });
 }
 

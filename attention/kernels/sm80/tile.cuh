@@ -1,54 +1,15 @@
-// Tiles in shared memory and in registers, and the two matrix products between them.
+// Tiles in shared memory, and the two matrix products that read them.
 #pragma once
 
 #include <cstdint>
 
+#include "attention/kernels/common/fragment.cuh"
 #include "attention/kernels/sm80/portable.h"
 #include "attention/kernels/sm80/ptx.cuh"
 
 namespace seqweave::kernels::sm80 {
 
-constexpr int kLanes = 32;
 constexpr int kThreads = kWarps * kLanes;
-constexpr float kLog2E = 1.4426950408889634F;
-
-__device__ __forceinline__ int lane() {
-  return threadIdx.x % kLanes;
-}
-
-__device__ __forceinline__ int warp() {
-  return threadIdx.x / kLanes;
-}
-
-/// A 16 x 16 block of accumulators, spread over a warp. A lane holds four columns of two rows.
-struct Fragment {
-  static constexpr int kSize = 8;
-  float x[kSize];
-
-  /// Which of the lane's two rows element `i` lies in.
-  __device__ static constexpr int half(int i) { return i >> 1 & 1; }
-  __device__ static int row(int half) { return half * 8 + lane() / 4; }
-  __device__ static int column(int i) { return (i >> 2) * 8 + lane() % 4 * 2 + (i & 1); }
-};
-
-/// A warp's matrix of kRows x kColumns fragments.
-template <int kRows, int kColumns>
-struct RegisterTile {
-  Fragment at[kRows][kColumns] = {};
-
-  /// Calls `visit(value, m, n, i)` for element i of each fragment (m, n).
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Visit visit) {
-#pragma unroll
-    for (int n = 0; n < kColumns; ++n) {
-#pragma unroll
-      for (int m = 0; m < kRows; ++m) {
-#pragma unroll
-        for (int i = 0; i < Fragment::kSize; ++i) visit(at[m][n].x[i], m, n, i);
-      }
-    }
-  }
-};
 
 /// kSlots slots of one head. The 16-byte vectors of a row are permuted by the row's index, so that
 /// the eight rows of an ldmatrix lie in different banks.
@@ -124,18 +85,6 @@ __device__ __forceinline__ void add_scores(RegisterTile<kRows, kColumns>& c,
   }
 }
 
-/// A register tile rounded to 16 bits: the left operand of `add_weighted`.
-template <class Element, int kRows, int kColumns>
-struct Weights {
-  uint32_t at[kRows][kColumns][4];
-
-  __device__ __forceinline__ explicit Weights(RegisterTile<kRows, kColumns>& tile) {
-    tile.for_each([&](float& value, int m, int n, int i) {
-      if (i % 2 == 1) at[m][n][i / 2] = ptx::pack<Element>(tile.at[m][n].x[i - 1], value);
-    });
-  }
-};
-
 /// c += weights * (the columns of `streamed` from `first_column`, a multiple of 64)
 template <class Element, int kRows, int kColumns, int kDepth, int kDim>
 __device__ __forceinline__ void add_weighted(RegisterTile<kRows, kColumns>& c,
@@ -151,36 +100,6 @@ __device__ __forceinline__ void add_weighted(RegisterTile<kRows, kColumns>& c,
       ptx::load_matrices_transposed(b, streamed.advance(address, k, n));
 #pragma unroll
       for (int m = 0; m < kRows; ++m) multiply_add<Element>(c.at[m][n], weights.at[m][k], b);
-    }
-  }
-}
-
-/// Writes a warp's result to the first `width` columns at `head`. It passes through the warp's own
-/// rows of `staging`, so that global stores are whole vectors.
-template <class Element, int kRows, int kColumns, int kDim>
-__device__ __forceinline__ void store(RegisterTile<kRows, kColumns>& result,
-                                      SharedTile<kWarps * kRows, kDim>& staging, const Slot* owned,
-                                      uint16_t* head, int token_stride, int width) {
-  const int first_slot = warp() * kRows;
-  result.for_each([&](float& value, int m, int n, int i) {
-    if (i % 2 == 0) return;
-    const int row = (first_slot + m) * kSlotTokens + Fragment::row(Fragment::half(i));
-    auto* pairs = reinterpret_cast<uint32_t*>(&staging.vector(row, 2 * n + i / 4));
-    pairs[lane() % 4] = ptx::pack<Element>(result.at[m][n].x[i - 1], value);
-  });
-  __syncwarp();
-  constexpr int kVectors = kColumns * 2;
-  const int column = lane() % kVectors;
-  if (column * kVectorElements >= width) return;
-#pragma unroll
-  for (int m = 0; m < kRows; ++m) {
-    const Slot slot = owned[first_slot + m];
-#pragma unroll
-    for (int first = 0; first < kSlotTokens; first += kLanes / kVectors) {
-      const int row = first + lane() / kVectors;
-      if ((slot.rows >> row & 1) == 0) continue;
-      reinterpret_cast<uint4*>(head + int64_t{slot.token + row} * token_stride)[column] =
-          staging.vector((first_slot + m) * kSlotTokens + row, column);
     }
   }
 }

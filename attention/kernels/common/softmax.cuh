@@ -2,9 +2,11 @@
 
 #include <cmath>
 
-#include "attention/kernels/sm80/tile.cuh"
+#include "attention/kernels/common/fragment.cuh"
 
-namespace seqweave::kernels::sm80 {
+namespace seqweave::kernels {
+
+constexpr float kLog2E = 1.4426950408889634F;
 
 /// The running maximum and sum of each of a lane's rows.
 template <int kRows>
@@ -17,15 +19,27 @@ class OnlineSoftmax {
     });
   }
 
-  /// Turns a step's scores into unnormalised weights, and rescales `out` to the new maxima.
-  template <int kColumns, int kOutColumns>
-  __device__ __forceinline__ void step(RegisterTile<kRows, kColumns>& scores,
-                                       RegisterTile<kRows, kOutColumns>& out) {
+  /// What earlier steps' results must be multiplied by, now that the maxima are higher.
+  struct Correction {
+    float factor[kRows][2];
+    bool is_needed;  ///< Late in a long list most steps raise no maximum.
+
+    template <int kColumns>
+    __device__ __forceinline__ void apply(RegisterTile<kRows, kColumns>& out) const {
+      if (!is_needed) return;
+      out.for_each([&](float& value, int m, int, int i) { value *= factor[m][Fragment::half(i)]; });
+    }
+  };
+
+  /// Turns a step's scores into unnormalised weights.
+  template <int kColumns>
+  __device__ __forceinline__ Correction step(RegisterTile<kRows, kColumns>& scores) {
     float old_max[kRows][2];
     for_each_row([&](int m, int half) { old_max[m][half] = max_[m][half]; });
     scores.for_each([&](float& score, int m, int, int i) {
       max_[m][Fragment::half(i)] = fmaxf(max_[m][Fragment::half(i)], score);
     });
+    Correction correction;
     bool raised = false;
     float shift[kRows][2];
     for_each_row([&](int m, int half) {
@@ -34,20 +48,16 @@ class OnlineSoftmax {
       max = fmaxf(max, __shfl_xor_sync(ptx::kAllLanes, max, 2));
       raised |= max != old_max[m][half];
       shift[m][half] = base2_shift(max);
+      correction.factor[m][half] =
+          ptx::exp2(__fmul_rn(old_max[m][half], scale_base2_) - shift[m][half]);
+      sum_[m][half] *= correction.factor[m][half];
     });
-    // Late in a long list most steps raise no maximum.
-    if (__any_sync(ptx::kAllLanes, raised)) {
-      float factor[kRows][2];
-      for_each_row([&](int m, int half) {
-        factor[m][half] = ptx::exp2(__fmul_rn(old_max[m][half], scale_base2_) - shift[m][half]);
-        sum_[m][half] *= factor[m][half];
-      });
-      out.for_each([&](float& value, int m, int, int i) { value *= factor[m][Fragment::half(i)]; });
-    }
+    correction.is_needed = __any_sync(ptx::kAllLanes, raised);
     scores.for_each([&](float& score, int m, int, int i) {
       score = ptx::exp2(fmaf(score, scale_base2_, -shift[m][Fragment::half(i)]));
       sum_[m][Fragment::half(i)] += score;
     });
+    return correction;
   }
 
   /// Normalises `out`, times `gain`, and calls `report(m, half, log_sum_exp)` for each row. A row
@@ -84,13 +94,13 @@ class OnlineSoftmax {
 };
 
 /// The softmax weight of a score, from its row's statistics.
-__device__ __forceinline__ float softmax_weight(float score, float scale, RowStatistics row) {
-  return ptx::exp2(fmaf(score, scale * kLog2E, -row.lse_base2));
+__device__ __forceinline__ float softmax_weight(float score, float scale, float lse_base2) {
+  return ptx::exp2(fmaf(score, scale * kLog2E, -lse_base2));
 }
 
 /// The gradient of a scaled score, from that of its weight.
-__device__ __forceinline__ float score_gradient(float weight, float grad, RowStatistics row) {
-  return weight * (grad - row.out_dot_grad);
+__device__ __forceinline__ float score_gradient(float weight, float grad, float out_dot_grad) {
+  return weight * (grad - out_dot_grad);
 }
 
-}  // namespace seqweave::kernels::sm80
+}  // namespace seqweave::kernels

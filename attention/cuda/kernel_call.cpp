@@ -1,0 +1,143 @@
+#include "attention/cuda/kernel_call.h"
+
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/stack.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include "attention/cuda/backends.h"
+#include "attention/kernels/dropout.h"
+#include "support/check.h"
+#include "support/tensors.h"
+
+namespace seqweave::attention {
+namespace {
+
+using kernels::Side;
+
+kernels::TensorView view_of(const at::Tensor& heads) {
+  return {.data = static_cast<uint16_t*>(heads.data_ptr()),
+          .sample_stride = heads.stride(0),
+          .head_stride = heads.stride(2),
+          .token_stride = static_cast<int>(heads.stride(1))};
+}
+
+/// Int32 [batch, sequence length, 2]: where each token's document begins and ends.
+at::Tensor document_bounds(const Problem& problem) {
+  const at::Tensor numbers = problem.document_numbers().contiguous();
+  const auto bound = [&](bool end) {
+    return at::searchsorted(numbers, numbers, /*out_int32=*/true, /*right=*/end);
+  };
+  return at::stack({bound(false), bound(true)}, 2);
+}
+
+}  // namespace
+
+std::string own_refusal(const Problem& problem, bool (*runs_on_current_device)()) {
+  if (std::string refusal = fused_refusal(problem); !refusal.empty()) return refusal;
+  const at::Tensor& q = problem.q;
+  if (q.size(0) * q.size(2) * kernels::kMaxHeadDim >= kernels::kMaxTokenStride) {
+    return "takes fewer samples times heads";
+  }
+  const c10::cuda::CUDAGuard device(q.device());
+  return runs_on_current_device() ? "" : "has no code for this GPU in this build";
+}
+
+void check_launch(cudaError_t status) {
+  require(status == cudaSuccess, "an attention kernel did not start: {}",
+          cudaGetErrorString(status));
+}
+
+KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Tensor& v)
+    : KernelCall(problem, k, v, nullptr) {}
+
+KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Tensor& v,
+                       const BackwardInputs& inputs)
+    : KernelCall(problem, k, v, &inputs.forward) {
+  grad_out_ = vectorised(inputs.grad_out);
+  grads_ = {.q = empty_heads_like(q_), .k = empty_heads_like(k_), .v = empty_heads_like(v_)};
+}
+
+KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Tensor& v,
+                       const ForwardResult* given)
+    : problem_(problem),
+      device_(problem.q.device()),
+      q_(vectorised(problem.q)),
+      k_(vectorised(k)),
+      v_(vectorised(v)) {
+  if (given != nullptr) {
+    result_ = {.out = vectorised(given->out), .lse = given->lse.contiguous()};
+  } else {
+    result_ = {.out = empty_heads_like(q_),
+               .lse = q_.new_empty({q_.size(0), q_.size(2), q_.size(1)}, at::kFloat)};
+  }
+  params_.dtype =
+      q_.scalar_type() == at::kHalf ? kernels::DataType::kFloat16 : kernels::DataType::kBfloat16;
+  params_.batch = static_cast<int>(q_.size(0));
+  params_.head_dim = static_cast<int>(q_.size(3));
+  params_.scale = static_cast<float>(problem.scale);
+  params_.heads = problem.heads();
+  params_.q = view_of(q_);
+  params_.k = view_of(k_);
+  params_.v = view_of(v_);
+  params_.out = view_of(result_.out);
+  params_.lse = result_.lse.data_ptr<float>();
+  describe_mask(params_.mask);
+  if (problem.dropout > 0) {
+    params_.dropout = {.seed = problem.dropout_seed.const_data_ptr<int64_t>(),
+                       .threshold = kernels::dropout::threshold(problem.dropout),
+                       .keep_scale = static_cast<float>(1 / (1 - problem.dropout)),
+                       .first_sample = static_cast<int>(problem.placement.first_sample)};
+  }
+}
+
+void KernelCall::describe_mask(kernels::Mask& mask) {
+  mask.queries = problem_.tokens(Side::kQueries);
+  mask.keys = problem_.tokens(Side::kKeys);
+  mask.band = problem_.band();
+  mask.sequence_length = static_cast<int>(problem_.placement.sequence_length);
+  if (problem_.document_ids.defined()) {
+    documents_ = document_bounds(problem_);
+    mask.documents = static_cast<const kernels::Interval*>(documents_.const_data_ptr());
+  }
+  if (problem_.key_mask.defined()) {
+    key_mask_ = problem_.key_mask.contiguous();
+    mask.key_mask = key_mask_.const_data_ptr<bool>();
+  }
+}
+
+kernels::GradientParams KernelCall::gradient_params() const {
+  return {.grad_out = view_of(grad_out_),
+          .grad_q = view_of(grads_.q),
+          .grad_k = view_of(grads_.k),
+          .grad_v = view_of(grads_.v),
+          .statistics = nullptr};
+}
+
+std::shared_ptr<const DevicePlan> KernelCall::plan(kernels::Pass pass,
+                                                   layout::ItemShape shape) const {
+  return device_plan(problem_, problem_.plan_request(kernels::owned_side(pass), shape));
+}
+
+at::Tensor KernelCall::workspace(size_t bytes) const {
+  // As floats, which PyTorch's deterministic mode fills with NaN.
+  return q_.new_empty({static_cast<int64_t>((bytes + 3) / 4)}, at::kFloat);
+}
+
+cudaStream_t KernelCall::stream() {
+  return c10::cuda::getCurrentCUDAStream();
+}
+
+at::Tensor KernelCall::unpadded(const at::Tensor& heads) const {
+  const int64_t dim = problem_.q.size(3);
+  return heads.size(3) == dim ? heads : heads.narrow(3, 0, dim).contiguous();
+}
+
+ForwardResult KernelCall::result() const {
+  return {.out = unpadded(result_.out), .lse = result_.lse};
+}
+
+Gradients KernelCall::gradients() const {
+  return {.q = unpadded(grads_.q), .k = unpadded(grads_.k), .v = unpadded(grads_.v)};
+}
+
+}  // namespace seqweave::attention

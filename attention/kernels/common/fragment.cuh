@@ -1,0 +1,107 @@
+// Matrices in registers. mma.sync and wgmma spread them over a warp in the same way.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/kernels/common/ptx.cuh"
+#include "attention/kernels/params.h"
+
+namespace seqweave::kernels {
+
+constexpr int kLanes = 32;
+
+__device__ __forceinline__ int lane() {
+  return threadIdx.x % kLanes;
+}
+
+__device__ __forceinline__ int warp() {
+  return threadIdx.x / kLanes;
+}
+
+/// A 16 x 16 block of accumulators, spread over a warp. A lane holds four columns of two rows.
+struct Fragment {
+  static constexpr int kSize = 8;
+  float x[kSize];
+
+  /// Which of the lane's two rows element `i` lies in.
+  __device__ static constexpr int half(int i) { return i >> 1 & 1; }
+  __device__ static int row(int half) { return half * 8 + lane() / 4; }
+  __device__ static int column(int i) { return (i >> 2) * 8 + lane() % 4 * 2 + (i & 1); }
+};
+
+/// A warp's matrix of kRows x kColumns fragments.
+template <int kRows, int kColumns>
+struct RegisterTile {
+  Fragment at[kRows][kColumns] = {};
+
+  /// A lane's n-th four values of the first row of fragments.
+  __device__ __forceinline__ float4 vector(int n) const {
+    const float* x = at[0][n / 2].x + n % 2 * 4;
+    return {x[0], x[1], x[2], x[3]};
+  }
+
+  /// Adds such values, each times the weight of its row.
+  __device__ __forceinline__ void add_vector(int n, float4 term, const float (&weight)[2]) {
+    float* x = at[0][n / 2].x + n % 2 * 4;
+    x[0] += weight[0] * term.x;
+    x[1] += weight[0] * term.y;
+    x[2] += weight[1] * term.z;
+    x[3] += weight[1] * term.w;
+  }
+
+  /// Calls `visit(value, m, n, i)` for element i of each fragment (m, n).
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < kColumns; ++n) {
+#pragma unroll
+      for (int m = 0; m < kRows; ++m) {
+#pragma unroll
+        for (int i = 0; i < Fragment::kSize; ++i) visit(at[m][n].x[i], m, n, i);
+      }
+    }
+  }
+};
+
+/// A register tile rounded to 16 bits: the left operand of a product.
+template <class Element, int kRows, int kColumns>
+struct Weights {
+  uint32_t at[kRows][kColumns][4];
+
+  __device__ __forceinline__ explicit Weights(RegisterTile<kRows, kColumns>& tile) {
+    tile.for_each([&](float& value, int m, int n, int i) {
+      if (i % 2 == 1) at[m][n][i / 2] = ptx::pack<Element>(tile.at[m][n].x[i - 1], value);
+    });
+  }
+};
+
+/// Writes a warp's row of fragments to the first `width` columns of a slot. It passes through 16
+/// rows of shared memory that are the warp's alone, so that global stores are whole vectors.
+template <class Element, int kColumns, int kRowVectors>
+__device__ __forceinline__ void store_slot(const Fragment* result, uint4 (*staging)[kRowVectors],
+                                           Slot slot, uint16_t* head, int token_stride, int width) {
+  const auto vector = [&](int row, int column) { return &staging[row][column ^ (row & 7)]; };
+#pragma unroll
+  for (int n = 0; n < kColumns; ++n) {
+#pragma unroll
+    for (int i = 0; i < Fragment::kSize; i += 2) {
+      reinterpret_cast<uint32_t*>(
+          vector(Fragment::row(Fragment::half(i)), 2 * n + i / 4))[lane() % 4] =
+          ptx::pack<Element>(result[n].x[i], result[n].x[i + 1]);
+    }
+  }
+  __syncwarp();
+  constexpr int kVectors = kColumns * 2;
+  const int column = lane() % kVectors;
+  const uint32_t rows = column * kVectorElements < width ? slot.rows : 0;
+#pragma unroll
+  for (int first = 0; first < kSlotTokens; first += kLanes / kVectors) {
+    const int row = first + lane() / kVectors;
+    const uint4 value = *vector(row, column);
+    if ((rows >> row & 1) == 0) continue;
+    reinterpret_cast<uint4*>(head + int64_t{slot.token + row} * token_stride)[column] = value;
+  }
+  __syncwarp();
+}
+
+}  // namespace seqweave::kernels

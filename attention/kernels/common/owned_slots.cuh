@@ -1,0 +1,136 @@
+// The mask as a work item sees it. Every kernel applies it through this file.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "attention/kernels/common/fragment.cuh"
+#include "attention/kernels/common/schedule.cuh"
+
+namespace seqweave::kernels {
+
+/// A streamed slot, and what the owned slots see of it. `Bits` has a bit for each owned slot.
+template <class Bits>
+struct StreamedSlotOf {
+  int token;
+  int position;
+  uint16_t rows;
+  Bits seen_by;        ///< Those that may see a part of it.
+  Bits fully_seen_by;  ///< Those that need no mask.
+
+  __device__ __forceinline__ Slot slot() const { return {token, position, rows}; }
+};
+
+/// Lives in shared memory.
+template <Side kSide, int kCount>
+struct OwnedSlots {
+  Slot slots[kCount];
+  uint32_t unpadded_rows[kCount];
+  Interval any_row_reach[kCount];
+  Interval every_row_reach[kCount];
+
+  /// Fills in one slot.
+  __device__ __forceinline__ void describe(const Mask& mask, const PlanView& plan,
+                                           const Assignment& item, int index) {
+    const Tokens& tokens = mask.tokens(kSide);
+    const SlotId id = plan.items != nullptr
+                          ? plan.owned[item.first_owned + index]
+                          : tokens.nth_slot(item.first_owned + index, {0, kMaxSequenceLength});
+    const Slot slot = tokens.slot(id);
+    const uint32_t rows = mask.unpadded(kSide, item.sample, slot).rows;
+    Interval first{0, 0};
+    Interval last{0, 0};
+    if (rows != 0) {
+      first = mask.reach(kSide, item.sample, slot.position + __ffs(rows) - 1);
+      last = mask.reach(kSide, item.sample, slot.position + 31 - __clz(rows));
+    }
+    slots[index] = slot;
+    unpadded_rows[index] = rows;
+    any_row_reach[index] = {first.begin, last.end};
+    every_row_reach[index] = rows == kWholeSlot ? Interval{last.begin, first.end} : Interval{0, 0};
+  }
+
+  __device__ __forceinline__ int list_length(const Mask& mask, const PlanView& plan,
+                                             int list) const {
+    if (plan.items != nullptr) return plan.length(plan.lists[list]);
+    return mask.tokens(other(kSide)).num_slots(reach());
+  }
+
+  __device__ __forceinline__ ListEntry list_entry(const Mask& mask, const PlanView& plan, int list,
+                                                  int n) const {
+    if (plan.items != nullptr) return plan.entry(plan.lists[list], n);
+    return {mask.tokens(other(kSide)).nth_slot(n, reach()), ~0U};
+  }
+
+  template <class Bits>
+  __device__ __forceinline__ StreamedSlotOf<Bits> classify(const Mask& mask, int sample,
+                                                           ListEntry entry) const {
+    static_assert(kCount <= 8 * sizeof(Bits));
+    const Slot slot =
+        mask.unpadded(other(kSide), sample, mask.tokens(other(kSide)).slot(entry.slot));
+    const Interval positions{slot.position, slot.position + kSlotTokens};
+    uint32_t seen = 0;
+    uint32_t fully_seen = 0;
+#pragma unroll 1
+    for (int index = 0; index < kCount; ++index) {
+      const bool any = positions.intersect(any_row_reach[index]).size() > 0;
+      const bool all = positions.intersect(every_row_reach[index]).size() == kSlotTokens;
+      seen |= static_cast<uint32_t>(any && slot.rows != 0) << index;
+      fully_seen |= static_cast<uint32_t>(all && slot.rows == kWholeSlot) << index;
+    }
+    return {slot.token, slot.position, static_cast<uint16_t>(slot.rows),
+            static_cast<Bits>(seen & entry.owners), static_cast<Bits>(fully_seen & entry.owners)};
+  }
+
+  /// Whether one of this lane's two rows of a slot is held and is no padding.
+  __device__ __forceinline__ bool is_real(int index, int half) const {
+    return (unpadded_rows[index] >> Fragment::row(half) & 1) != 0;
+  }
+
+  /// The token of such a row, or -1.
+  __device__ __forceinline__ int token(int index, int half) const {
+    return is_real(index, half) ? slots[index].token + Fragment::row(half) : -1;
+  }
+
+  /// Overwrites with -inf the scores that the mask hides, for the slots from `first` on.
+  template <int kRows, int kColumns, class Streamed>
+  __device__ __forceinline__ void hide(RegisterTile<kRows, kColumns>& scores, const Mask& mask,
+                                       int sample, int first, const Streamed* step) const {
+#pragma unroll
+    for (int m = 0; m < kRows; ++m) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Interval reach = mask.reach(kSide, sample, slots[first + m].position + Fragment::row(half));
+        if (!is_real(first + m, half)) reach = {0, 0};
+#pragma unroll
+        for (int n = 0; n < kColumns; ++n) {
+          const uint32_t seen = visible_columns(step[n], first + m, reach) >> Fragment::column(0);
+#pragma unroll
+          for (int i = 0; i < Fragment::kSize; ++i) {
+            const uint32_t bit = 1U << (i / 4 * 8 + i % 2);
+            if (Fragment::half(i) == half && (seen & bit) == 0) scores.at[m][n].x[i] = -INFINITY;
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Interval reach() const {
+    Interval all{0, 0};
+#pragma unroll 1
+    for (const Interval& slot_reach : any_row_reach) all = all.hull(slot_reach);
+    return all;
+  }
+
+  /// A bit for each token of `slot` that a row of an owned slot sees.
+  template <class Streamed>
+  __device__ __forceinline__ static uint32_t visible_columns(const Streamed& slot, int owner,
+                                                             Interval reach) {
+    const auto below = [&](int end) { return (1U << min(max(end - slot.position, 0), 16)) - 1; };
+    const uint32_t paired = slot.seen_by >> owner & 1;
+    return paired * slot.rows & below(reach.end) & ~below(reach.begin);
+  }
+};
+
+}  // namespace seqweave::kernels

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "attention/kernels/common/softmax.cuh"
+
+namespace seqweave::kernels {
+
+constexpr int kLanesPerRow = 8;
+
+/// The statistics of a query, computed by `kLanesPerRow` neighbouring lanes. All of a warp must
+/// call it; lanes with no query pass a negative token, and get zeros.
+template <class Element>
+__device__ __forceinline__ RowStatistics query_statistics(const AttentionParams& params,
+                                                          const TensorView& grad_out, int sample,
+                                                          int head, int token) {
+  struct alignas(16) Vector {
+    Element x[kVectorElements];
+  };
+  const auto vectors = [&](const TensorView& tensor) {
+    return reinterpret_cast<const Vector*>(tensor.head(sample, head) +
+                                           int64_t{token} * tensor.token_stride);
+  };
+  const int width = token >= 0 ? params.head_dim : 0;
+  float dot = 0;
+  for (int n = lane() % kLanesPerRow; n * kVectorElements < width; n += kLanesPerRow) {
+    const Vector out = vectors(params.out)[n];
+    const Vector grad = vectors(grad_out)[n];
+#pragma unroll
+    for (int i = 0; i < kVectorElements; ++i) {
+      dot += static_cast<float>(out.x[i]) * static_cast<float>(grad.x[i]);
+    }
+  }
+#pragma unroll
+  for (int distance = 1; distance < kLanesPerRow; distance *= 2) {
+    dot += __shfl_xor_sync(ptx::kAllLanes, dot, distance);
+  }
+  const float lse = token >= 0 ? params.lse[params.first_row(sample, head) + token] : 0;
+  // All scores of a query with no key are -inf, and -inf minus -inf would give NaN.
+  return {lse == -INFINITY ? 0 : lse * kLog2E, dot};
+}
+
+}  // namespace seqweave::kernels

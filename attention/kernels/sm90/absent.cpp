@@ -1,0 +1,28 @@
+// Stands in for the Hopper kernels in a build for other GPUs.
+#include "attention/kernels/sm90/hopper.h"
+
+namespace seqweave::kernels::sm90 {
+
+bool runs_on_current_device() {
+  return false;
+}
+
+size_t forward_workspace_bytes(const AttentionParams& /*params*/, const PlanView& /*plan*/) {
+  return 0;
+}
+
+size_t backward_workspace_bytes(const AttentionParams& /*params*/, const PlanView& /*plan*/) {
+  return 0;
+}
+
+cudaError_t forward(const AttentionParams& /*params*/, const PlanView& /*plan*/,
+                    void* /*workspace*/, cudaStream_t /*stream*/) {
+  return cudaErrorNoKernelImageForDevice;
+}
+
+cudaError_t backward(const AttentionParams& /*params*/, const GradientParams& /*grads*/,
+                     const PlanView& /*plan*/, void* /*workspace*/, cudaStream_t /*stream*/) {
+  return cudaErrorNoKernelImageForDevice;
+}
+
+}  // namespace seqweave::kernels::sm90
