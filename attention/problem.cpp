@@ -59,8 +59,9 @@ at::Tensor Problem::without_padding(const at::Tensor& kv) const {
   if (!key_mask.defined() || kv.numel() == 0) return kv;
   std::vector<at::Tensor> real;
   real.reserve(placement.key_positions.size());
-  for (const TokenRun& run : placement.key_positions)
+  for (const TokenRun& run : placement.key_positions) {
     real.push_back(key_mask.narrow(1, run.first, run.length));
+  }
   return kv.masked_fill(at::cat(real, 1).logical_not().unsqueeze(2).unsqueeze(3), 0);
 }
 

@@ -102,8 +102,9 @@ void compare(const std::string& mask, const AttentionOptions& options,
 /// q, k, v and the gradient of the output.
 Tensors random_inputs(at::IntArrayRef sizes) {
   Tensors inputs(4);
-  for (at::Tensor& input : inputs)
+  for (at::Tensor& input : inputs) {
     input = at::randn(sizes, at::device(at::kCUDA).dtype(at::kBFloat16));
+  }
   return inputs;
 }
 

@@ -1,19 +1,20 @@
 // Checks and times our kernels without torch, so that it builds in seconds while tuning.
 //
 //   kernel_harness check FAMILY   small problems against float64; fit for compute-sanitizer
-//   kernel_harness time FAMILY    forward and backward at 32K tokens
+//   kernel_harness time FAMILY [CASES]   forward and backward of the cases that match a regex
 #include <cuda_bf16.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
-#include <functional>
 #include <memory>
 #include <numeric>
 #include <optional>
 #include <random>
+#include <regex>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -332,26 +333,33 @@ int check_all(Family family) {
   return failures == 0 ? 0 : 1;
 }
 
-float median_milliseconds(const std::function<void()>& run) {
-  cudaEvent_t start, stop;
-  check(cudaEventCreate(&start));
-  check(cudaEventCreate(&stop));
-  std::vector<float> times(5);
-  run();
-  for (float& time : times) {
-    check(cudaEventRecord(start));
-    run();
-    check(cudaEventRecord(stop));
-    check(cudaEventSynchronize(stop));
-    check(cudaEventElapsedTime(&time, start, stop));
+/// The medians of forward and of backward. They alternate without a pause, as in training: a GPU at
+/// its power limit runs a short burst several percent faster.
+std::array<float, 2> median_milliseconds(const Problem& problem) {
+  constexpr int kWarmUps = 6;
+  constexpr int kRounds = 15;
+  std::vector<cudaEvent_t> marks(2 * kRounds + 1);
+  for (cudaEvent_t& mark : marks) check(cudaEventCreate(&mark));
+  for (int n = -2 * kWarmUps; n < 2 * kRounds; ++n) {
+    if (n == 0) check(cudaEventRecord(marks[0]));
+    n % 2 == 0 ? problem.forward() : problem.backward();
+    if (n >= 0) check(cudaEventRecord(marks[n + 1]));
   }
-  check(cudaEventDestroy(start));
-  check(cudaEventDestroy(stop));
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2];
+  check(cudaDeviceSynchronize());
+  std::array<float, 2> medians{};
+  for (int pass = 0; pass < 2; ++pass) {
+    std::vector<float> times(kRounds);
+    for (int n = 0; n < kRounds; ++n) {
+      check(cudaEventElapsedTime(&times[n], marks[2 * n + pass], marks[2 * n + pass + 1]));
+    }
+    std::sort(times.begin(), times.end());
+    medians[pass] = times[kRounds / 2];
+  }
+  for (const cudaEvent_t mark : marks) check(cudaEventDestroy(mark));
+  return medians;
 }
 
-int time_all(Family family) {
+int time_all(Family family, const std::regex& names) {
   constexpr int kTokens = 32768;
   std::printf("%-18s %8s %8s %8s %8s %8s\n", "", "plan ms", "forward", "backward", "sum",
               "TFLOP/s");
@@ -373,9 +381,9 @@ int time_all(Family family) {
                 false,
                 {{.mode = SparsityMode::kLongformer}}},
        }) {
+    if (!std::regex_match(c.name, names)) continue;
     const Problem problem(c, family);
-    const float forward = median_milliseconds([&] { problem.forward(); });
-    const float backward = median_milliseconds([&] { problem.backward(); });
+    const auto [forward, backward] = median_milliseconds(problem);
     std::printf("%-18s %8.1f %8.2f %8.2f %8.2f %8.0f\n", c.name.c_str(),
                 problem.plan_milliseconds(), forward, backward, forward + backward,
                 3.5 * 4 * c.dim * problem.attended_pairs() / (forward + backward) * 1e-9);
@@ -387,15 +395,16 @@ int time_all(Family family) {
 
 int main(int argc, char** argv) {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  if (words.size() != 2 || (words[0] != "check" && words[0] != "time") ||
+  if (words.size() < 2 || words.size() > 3 || (words[0] != "check" && words[0] != "time") ||
       (words[1] != "portable" && words[1] != "hopper")) {
-    std::fputs("usage: kernel_harness check|time portable|hopper\n", stderr);
+    std::fputs("usage: kernel_harness check|time portable|hopper [CASES]\n", stderr);
     return 2;
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const Family family = words[1] == "hopper" ? Family::kHopper : Family::kPortable;
   try {
-    return words[0] == "check" ? check_all(family) : time_all(family);
+    return words[0] == "check" ? check_all(family)
+                               : time_all(family, std::regex(words.size() == 3 ? words[2] : ".*"));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "kernel_harness: %s\n", error.what());
     return 1;

@@ -92,8 +92,9 @@ std::vector<int64_t> agree(const Communicator& group, std::string_view operation
   }
   const size_t different = first_rank_that(
       [&](const Summary& rank) { return rank.terms_hash != summaries.front().terms_hash; });
-  if (different < summaries.size())
+  if (different < summaries.size()) {
     raise_difference(operation, different, gather_text(group, text));
+  }
 
   std::vector<int64_t> tokens(summaries.size());
   std::ranges::transform(summaries, tokens.begin(), &Summary::tokens);

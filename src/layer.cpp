@@ -163,8 +163,9 @@ at::Tensor Layer::forward(Tensors qkv, const AttentionOptions& options, const Sh
   if (attention::needs_seed(call)) call.dropout_seed = shared_seed(q);
 
   std::shared_ptr<const Route> route;
-  if (group.size() > 1)
+  if (group.size() > 1) {
     route = std::make_shared<HeadExchange>(group, plan_, tokens, sequence_first_);
+  }
   const at::Tensor out = definition.run(qkv, call, placement(q.size(0), length), route);
   return (sequence_first_ ? out.transpose(0, 1) : out).contiguous();
 }

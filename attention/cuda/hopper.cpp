@@ -17,8 +17,9 @@ std::shared_ptr<const DevicePlan> plan(const KernelCall& call, Pass pass) {
 }
 
 std::string refusal(const Problem& problem) {
-  if (std::string refusal = own_refusal(problem, sm90::runs_on_current_device); !refusal.empty())
+  if (std::string refusal = own_refusal(problem, sm90::runs_on_current_device); !refusal.empty()) {
     return refusal;
+  }
   if (problem.q.size(3) > sm90::kMaxHeadDim)
     return fmt::format("takes head dims up to {}", sm90::kMaxHeadDim);
   return problem.dropout > 0 ? "takes no dropout" : "";

@@ -117,8 +117,9 @@ double BlockTable::density() const {
   if (blocks == 0) return 0;
   double set = 0;
   for (int head = 0; head < shape_.num_heads; ++head) {
-    for (int n = 0; n < blocks; ++n)
+    for (int n = 0; n < blocks; ++n) {
       set += static_cast<double>(count_blocks(row(pattern(head), n)));
+    }
   }
   return set / blocks / blocks / shape_.num_heads;
 }

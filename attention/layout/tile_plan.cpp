@@ -11,7 +11,7 @@ namespace seqweave::layout {
 namespace {
 
 using kernels::kSlotTokens;
-using kernels::Segment;
+
 using kernels::Side;
 using kernels::SlotId;
 using kernels::Tokens;
@@ -179,8 +179,9 @@ class Planner {
     return order;
   }
 
-  /// Neighbours in the order share an item, which streams the union of their lists. Tries the
-  /// orders that suit bands, global blocks and strides, and keeps the one that streams least.
+  /// Neighbours in the order share an item, which streams the union of their lists. Of the order
+  /// that suits bands with global blocks and the one that suits strides, it keeps the one that
+  /// streams less.
   Slots cheapest_order(Patterns patterns) {
     std::ranges::sort(patterns);
     patterns.erase(std::ranges::unique(patterns).begin(), patterns.end());
@@ -190,16 +191,13 @@ class Planner {
     for (size_t n = 0; n < natural.size(); ++n) {
       natural[n] = owned_.nth_slot(static_cast<int>(n), everywhere);
     }
-    std::vector<Slots> orders{natural, long_lists_first(patterns, natural)};
-    if (folding_.period() > 1) {
-      std::ranges::stable_sort(natural, {},
-                               [&](SlotId slot) { return folding_.fold(block_of(slot)); });
-      orders.push_back(std::move(natural));
-    }
-    std::vector<int64_t> costs;
-    costs.reserve(orders.size());
-    for (const Slots& order : orders) costs.push_back(streamed_blocks(patterns, order));
-    return std::move(orders[std::ranges::min_element(costs) - costs.begin()]);
+    Slots by_length = long_lists_first(patterns, natural);
+    if (folding_.period() == 1) return by_length;
+    Slots folded = std::move(natural);
+    std::ranges::stable_sort(folded, {},
+                             [&](SlotId slot) { return folding_.fold(block_of(slot)); });
+    return streamed_blocks(patterns, folded) < streamed_blocks(patterns, by_length) ? folded
+                                                                                    : by_length;
   }
 
   /// Folding cuts a range of blocks into one piece per remainder. This takes the longest such range
@@ -253,8 +251,9 @@ class Planner {
       alike.assign(first, end);
       const Interval range = take_range(alike);
       append(range.begin, range.size(), 1);
-      for (const Piece& piece : alike)
+      for (const Piece& piece : alike) {
         append(folding_.unfold(piece.folded.begin), piece.folded.size(), folding_.period());
+      }
       first = end;
     }
     return {begin, static_cast<int>(plan_.segments.size())};

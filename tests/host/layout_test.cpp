@@ -77,6 +77,7 @@ bool fixed_cell(const SparsityConfig& config, int64_t n, int64_t head, int64_t i
   const bool uni = config.unidirectional.value();
   const int64_t offset = w - (1 + head % config.num_different_global_patterns) * g;
   std::vector<int64_t> starts;
+  starts.reserve(n / w + 1);
   for (int64_t k = 0; k < n / w; ++k) starts.push_back(k * w + offset);
   if (n % w != 0) {
     starts.push_back(n < g ? std::max<int64_t>(0, 2 * n - g) : std::min(n / w * w + offset, n - g));

@@ -175,8 +175,9 @@ TEST(TilePlan, GathersSmallBlocksIntoDenseTilesOnBothSides) {
       const TilePlan plan = layout::build_tile_plan(
           table, {side, {kOwnedSlots}, {1, 0, 1}, all, all, kernels::Band::of(false, 0)});
       double computed = 0;
-      for (const Interval list : plan.lists)
+      for (const Interval list : plan.lists) {
         computed += plan.segments[list.end - 1].end * kOwnedSlots;
+      }
       const double blocks = table.shape().blocks();
       EXPECT_GT(table.density() * blocks * blocks / computed, 0.97);
       EXPECT_LT(plan.segments.size(), 30 * plan.items.size());

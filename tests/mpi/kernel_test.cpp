@@ -20,8 +20,9 @@ class EachKernel : public OneRank, public testing::WithParamInterface<Kernel> {
     if (!IsSkipped() && GetParam() != Kernel::kTiled && !device().is_cuda()) {
       GTEST_SKIP() << "needs a GPU";
     }
-    if (!IsSkipped() && GetParam() == Kernel::kHopper && !is_hopper())
+    if (!IsSkipped() && GetParam() == Kernel::kHopper && !is_hopper()) {
       GTEST_SKIP() << "needs a Hopper GPU";
+    }
   }
 
   static int64_t max_dim() { return GetParam() == Kernel::kHopper ? 128 : 256; }

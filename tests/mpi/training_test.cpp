@@ -112,8 +112,9 @@ TEST(Training, LossAndWeightGradientsAreThoseOfOneRank) {
     loss.backward();
     reduce_gradients(on, model.weights);
     EXPECT_LE(distance(loss, expected), 1e-4);
-    for (const int n : {0, 1})
+    for (const int n : {0, 1}) {
       EXPECT_LE(distance(model.weights[n].grad(), whole.weights[n].grad()), 1e-5);
+    }
   }
 }
 

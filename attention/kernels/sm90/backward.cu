@@ -125,12 +125,14 @@ __device__ __forceinline__ void consume(const BackwardArguments& arguments,
       const int number = step.slots[slot % kStepSlots].number;
 
       wgmma::finish<1>(scores);
-      if ((flags >> slot & 1) == 0)
+      if ((flags >> slot & 1) == 0) {
         item.owned.hide(scores, params.mask, item.sample, slot, step.slots);
+      }
       scores.for_each([&](float& score, int, int column, int i) {
         score =
             softmax_weight(score, params.scale, statistics[column].lse_base2[Fragment::column(i)]);
       });
+      pipe.streamed_tiles[kQ].keep_ahead(scores, n);
       wgmma::finish<0>(grad);
       grad.for_each([&](float& value, int, int column, int i) {
         value = score_gradient(scores.at[0][column].x[i], value,
@@ -159,15 +161,17 @@ __device__ __forceinline__ void consume(const BackwardArguments& arguments,
         GradientPanel& sum =
             arguments.workspace.grad_q[int64_t{number} * (kDim / 64) + column_part];
 #pragma unroll
-        for (int v = 0; v < 2 * GradientPanel::kFragments; ++v)
+        for (int v = 0; v < 2 * GradientPanel::kFragments; ++v) {
           ptx::add_to(&sum.at[v][lane()], grad_q.vector(v));
+        }
       }
       wgmma::finish<0>(grad_k);
       pipe.streamed_tiles[kQ].release(n++);
     } while ((flags & Pipe::Step::kEndsItem) == 0);
 
-    if (item.num_parts > 1 && !merge(Partials(arguments.scratch, item, slot), grad_k, grad_v))
+    if (item.num_parts > 1 && !merge(Partials(arguments.scratch, item, slot), grad_k, grad_v)) {
       continue;
+    }
     const auto store = [&](const auto& gradient, const TensorView& tensor) {
 #pragma unroll
       for (int first = 0; first < kDim; first += kPanelColumns) {

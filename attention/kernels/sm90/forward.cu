@@ -152,8 +152,9 @@ __device__ __forceinline__ void consume(const ForwardArguments& arguments,
     };
     const auto exponentiate = [&] {
       pipe.streamed_tiles[kK].release(n);
-      if ((flags >> slot & 1) == 0)
+      if ((flags >> slot & 1) == 0) {
         item.owned.hide(scores, params.mask, item.sample, slot, pipe.step(n).slots);
+      }
       return softmax.step(scores);
     };
     const auto start_out = [&](const Weights<Element, 1, kStepSlots>& weights, uint32_t step) {
@@ -177,6 +178,7 @@ __device__ __forceinline__ void consume(const ForwardArguments& arguments,
       turns.pass();
       wgmma::finish<1>(scores);
       const auto correction = exponentiate();
+      pipe.streamed_tiles[kV].keep_ahead(scores, n - 1);
       wgmma::finish<0>(out);
       pipe.streamed_tiles[kV].release(n - 1);
       weights = Weights<Element, 1, kStepSlots>(scores);
@@ -193,8 +195,9 @@ __device__ __forceinline__ void consume(const ForwardArguments& arguments,
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = item.owned.token(slot, half);
-      if (token >= 0 && lane() % 4 == 0)
+      if (token >= 0 && lane() % 4 == 0) {
         params.lse[params.first_row(item.sample, item.head) + token] = lse[half];
+      }
     }
     store_slot<Element, kDim / 16>(out.at[0], shared.staging[slot], item.owned.slots[slot],
                                    params.out.head(item.sample, item.head), params.out.token_stride,

@@ -30,6 +30,14 @@ struct Ring {
   __device__ __forceinline__ void wait_until_empty(uint32_t n) {
     empty[n % kSize].wait(~(n / kSize) % 2);
   }
+  /// Keeps the work on `results` ahead of a following wgmma wait, which ptxas would move to the
+  /// start of its basic block. Looking again at a buffer that the caller holds costs nothing and
+  /// ends the block.
+  template <class Tile>
+  __device__ __forceinline__ void keep_ahead(Tile& results, uint32_t held) {
+    wgmma::pin(results);
+    wait_until_full(held);
+  }
   /// For a whole warp, which counts as one reader.
   __device__ __forceinline__ void release(uint32_t n) {
     __syncwarp();
@@ -170,8 +178,9 @@ class Pipeline {
         const int n =
             lane() + (kSide == Side::kQueries ? share.begin + done : share.end - done - kLanes);
         StreamedSlot slot{};
-        if (share.contains(n))
+        if (share.contains(n)) {
           slot = describe(params, item, head, item.owned.list_entry(mask, plan, list, n));
+        }
         const uint32_t kept = __ballot_sync(ptx::kAllLanes, slot.seen_by != 0);
         const int place = filled + __popc(kept & ((1U << lane()) - 1));
         filled += __popc(kept);
