@@ -86,9 +86,6 @@ add_library(seqweave SHARED
   src/sharding.cpp
   src/training.cpp
   support/differentiable.cpp)
-# g++ 13 sees overflows that are not there in the std::vector<bool> of LibTorch's Function::apply.
-set_source_files_properties(support/differentiable.cpp PROPERTIES
-  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds>")
 add_library(Seqweave::seqweave ALIAS seqweave)
 target_compile_features(seqweave PUBLIC cxx_std_20)
 target_include_directories(seqweave PUBLIC

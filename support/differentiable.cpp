@@ -1,3 +1,9 @@
+// g++ 13 sees overflows that are not there in the std::vector<bool> of LibTorch's Function::apply.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Warray-bounds"
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#endif
+
 #include "support/differentiable.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>

@@ -70,6 +70,8 @@ std::string_view without_exception_id(std::string_view message) {
 Json parse_json(std::string_view text) {
   require<ConfigError>(text.find('\0') == std::string_view::npos,
                        "it holds zero bytes, as UTF-16 and binary files do; save it as UTF-8");
+  require<ConfigError>(text.find_first_not_of(" \t\r\n") != std::string_view::npos,
+                       "it is empty; {{}} gives the defaults");
   std::vector<std::set<std::string>> open_objects;
   const auto check = [&](int depth, Json::parse_event_t event, const Json& parsed) {
     require<ConfigError>(depth <= kMaxDepth, "it nests more than {} levels deep", kMaxDepth);

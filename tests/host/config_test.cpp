@@ -74,7 +74,7 @@ TEST(Config, TakesCommentsTrailingCommasAndWholeFloats) {
 TEST(Config, NamesWhatIsWrongWithTheText) {
   expect_refused("{\n/* a\nb */\n\"a\" 1}", {"line 4"});
   expect_refused("{,}", {"line 1"});
-  expect_refused("", {"end of input"});
+  expect_refused("", {"is empty"});
   expect_refused("[]", {"must be an object"});
   expect_refused("{\n/* open", {"line 2", "never closed"});
   expect_refused(R"({"train": {"recompute": True}})", {"true, false and null"});
