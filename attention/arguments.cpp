@@ -1,6 +1,8 @@
 #include "attention/arguments.h"
 
-#include <array>
+#include <ATen/Context.h>
+#include <c10/core/GradMode.h>
+
 #include <cmath>
 #include <limits>
 #include <string_view>
@@ -14,11 +16,6 @@
 
 namespace seqweave::attention {
 namespace {
-
-constexpr std::array kTensorOptions{std::pair{"key_mask", &AttentionOptions::key_mask},
-                                    std::pair{"document_ids", &AttentionOptions::document_ids},
-                                    std::pair{"bias", &AttentionOptions::bias},
-                                    std::pair{"dropout_seed", &AttentionOptions::dropout_seed}};
 
 BlockLayout cached_layout(const SparsityConfig& config, int64_t num_heads, int64_t sequence_length,
                           int64_t model_parallel_size) {
@@ -52,6 +49,9 @@ void check_scalars(const AttentionOptions& options) {
   require(window >= 1, "window must be at least 1, got {}; leave it unset for none", window);
   const double dropout = options.dropout.value_or(0);
   require(dropout >= 0 && dropout < 1, "dropout must be at least 0 and below 1, got {}", dropout);
+  const double softcap = options.softcap.value_or(1);
+  require(softcap >= 1e-6 && softcap <= 1e30,
+          "softcap must be from 1e-6 to 1e30, got {}; leave it unset for none", softcap);
 }
 
 void check_token_array(std::string_view name, const at::Tensor& array, const at::Tensor& q,
@@ -71,6 +71,13 @@ void check_bias(const at::Tensor& bias, const at::Tensor& q, int64_t num_heads,
   require(fits, "bias must be a floating-point {}, where any size may be 1, got {}", whole, bias);
 }
 
+void check_head_array(std::string_view name, const at::Tensor& array, int64_t num_heads) {
+  require(!array.defined() ||
+              (array.dim() == 1 && array.size(0) == num_heads && array.is_floating_point()),
+          "{} must be a floating-point [{}], with a value for each of the model's heads, got {}",
+          name, num_heads, array);
+}
+
 void check_option_tensors(const AttentionOptions& options, const at::Tensor& q, int64_t num_heads,
                           int64_t sequence_length) {
   if (const at::Tensor& mask = options.key_mask; mask.defined()) {
@@ -88,6 +95,11 @@ void check_option_tensors(const AttentionOptions& options, const at::Tensor& q, 
     require(seed.numel() == 1 && seed.scalar_type() == at::kLong,
             "dropout_seed must be one int64, got {}", seed);
   }
+  check_head_array("sinks", options.sinks, num_heads);
+  check_head_array("alibi_slopes", options.alibi_slopes, num_heads);
+  require(!options.alibi_slopes.defined() || !options.alibi_slopes.requires_grad() ||
+              !c10::GradMode::is_enabled(),
+          "alibi_slopes gets no gradient; detach it, or pass learned slopes as a bias");
 }
 
 }  // namespace
@@ -97,7 +109,8 @@ AttentionOptions merge(AttentionOptions options, const AttentionOptions& default
     ((options.*members = options.*members ? options.*members : defaults.*members), ...);
   };
   fill(&AttentionOptions::causal, &AttentionOptions::scale, &AttentionOptions::window,
-       &AttentionOptions::dropout, &AttentionOptions::kernel);
+       &AttentionOptions::dropout, &AttentionOptions::kernel, &AttentionOptions::softcap,
+       &AttentionOptions::deterministic);
   if (!options.layout && !options.sparsity) {
     fill(&AttentionOptions::layout, &AttentionOptions::sparsity);
   }
@@ -198,6 +211,8 @@ AttentionOptions resolve(AttentionOptions options, const at::Tensor& q, int64_t 
   options.causal = options.causal.value_or(unidirectional);
   options.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
   options.dropout = options.dropout.value_or(0);
+  options.deterministic =
+      options.deterministic.value_or(at::globalContext().deterministicAlgorithms());
   return options;
 }
 

@@ -51,13 +51,20 @@ at::Tensor run_plain(const AttentionDefinition& attention, const Tensors& qkv,
   return exchange(route, &Route::to_tokens, &Route::to_heads, {out}).front();
 }
 
-enum Saved : uint8_t { kQ, kK, kV, kOut, kLse, kKeyMask, kDocumentIds, kBias, kSeed };
+/// The tensors of the options follow these.
+enum Saved : uint8_t { kQ, kK, kV, kOut, kLse, kFirstOption };
+
+bool wants_gradient(const at::Tensor& option) {
+  return option.defined() && option.requires_grad();
+}
 
 at::Tensor run_stepwise(const Tensors& qkv, const AttentionOptions& options,
                         const Placement& placement, const RoutePointer& route) {
-  const bool wants_bias_gradient = options.bias.defined() && options.bias.requires_grad();
+  const bool wants_bias_gradient = wants_gradient(options.bias);
+  const bool wants_sinks_gradient = wants_gradient(options.sinks);
   Tensors inputs = qkv;
   if (wants_bias_gradient) inputs.push_back(options.bias);
+  if (wants_sinks_gradient) inputs.push_back(options.sinks);
 
   const auto forward = [&] {
     const Tensors heads = route->to_heads(qkv);
@@ -65,22 +72,18 @@ at::Tensor run_stepwise(const Tensors& qkv, const AttentionOptions& options,
     route->together("attention forward", [&] {
       result = attention::attention_forward(heads[kQ], heads[kK], heads[kV], options, placement);
     });
-    return Recorded{
-        .outputs = route->to_tokens({result.out}),
-        .saved = {heads[kQ], heads[kK], heads[kV], result.out, result.lse, options.key_mask,
-                  options.document_ids, options.bias, options.dropout_seed}};
+    Tensors saved{heads[kQ], heads[kK], heads[kV], result.out, result.lse};
+    for (const auto& [name, tensor] : attention::kTensorOptions) saved.push_back(options.*tensor);
+    return Recorded{.outputs = route->to_tokens({result.out}), .saved = saved};
   };
 
   // The options' tensors come back through `saved`, so that autograd manages them.
   AttentionOptions rest = options;
-  rest.key_mask = rest.document_ids = rest.bias = rest.dropout_seed = at::Tensor();
-  const auto backward = [rest, placement, route, wants_bias_gradient](const Tensors& grad_outputs,
-                                                                      const Tensors& saved) {
+  for (const auto& [name, tensor] : attention::kTensorOptions) (rest.*tensor).reset();
+  const auto backward = [=](const Tensors& grad_outputs, const Tensors& saved) {
     AttentionOptions restored = rest;
-    restored.key_mask = saved[kKeyMask];
-    restored.document_ids = saved[kDocumentIds];
-    restored.bias = saved[kBias];
-    restored.dropout_seed = saved[kSeed];
+    size_t next = kFirstOption;
+    for (const auto& [name, tensor] : attention::kTensorOptions) restored.*tensor = saved[next++];
     const attention::BackwardInputs given{.grad_out = route->to_heads(grad_outputs).front(),
                                           .forward = {.out = saved[kOut], .lse = saved[kLse]},
                                           .wants_bias_gradient = wants_bias_gradient};
@@ -91,9 +94,24 @@ at::Tensor run_stepwise(const Tensors& qkv, const AttentionOptions& options,
     });
     Tensors grad_inputs = route->to_tokens({grads.q, grads.k, grads.v});
     if (wants_bias_gradient) grad_inputs.push_back(grads.bias);
+    if (wants_sinks_gradient) grad_inputs.push_back(grads.sinks);
     return grad_inputs;
   };
   return differentiable(inputs, forward, backward).front();
+}
+
+void check_accepted(const AttentionDefinition& attention, const AttentionOptions& options) {
+  const auto check = [&](const char* option, bool is_set, bool is_accepted) {
+    require(
+        !is_set || is_accepted, "{} attention does not take the option {}; {}", attention.name,
+        option,
+        attention.is_built_in ? "flash does" : "a plug-in that honours it says so in its Accepts");
+  };
+  const Accepts& accepts = attention.accepts;
+  check("softcap", options.softcap.has_value(), accepts.softcap);
+  check("alibi_slopes", options.alibi_slopes.defined(), accepts.alibi_slopes);
+  check("sinks", options.sinks.defined(), accepts.sinks);
+  check("deterministic", options.deterministic.value_or(false), accepts.deterministic);
 }
 
 }  // namespace
@@ -102,6 +120,7 @@ AttentionOptions AttentionDefinition::with_defaults(const AttentionOptions& opti
   AttentionOptions merged = attention::merge(options, defaults);
   require(!needs_layout || merged.layout || merged.sparsity,
           "{} attention needs a layout or a sparsity pattern", name);
+  if (plain) check_accepted(*this, merged);
   if (!is_built_in) return merged;
   if (!merged.extras.empty()) {
     fail("{} attention takes no extras, but got '{}'", name, merged.extras.begin()->first);

@@ -31,6 +31,7 @@ struct AttentionDefinition {
   /// Empty for flash and block-sparse, which run stepwise: a forward with log-sum-exp and a
   /// matching backward, inside one autograd node with the exchanges.
   AttentionFunction plain{};
+  Accepts accepts{};  ///< Of a plain attention; a stepwise one takes every option.
   bool is_built_in = false;
   bool needs_layout = false;
   AttentionOptions defaults{};

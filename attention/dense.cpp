@@ -1,5 +1,7 @@
 #include "attention/dense.h"
 
+#include <ATen/ops/cat.h>
+
 #include <limits>
 
 #include "attention/kv_groups.h"
@@ -37,7 +39,10 @@ at::Tensor dense(const Problem& problem) {
   const at::Tensor k = per_query_head(problem.k);
   const at::Tensor v = per_query_head(problem.v);
 
-  at::Tensor scores = q.matmul(k.mT()).mul(problem.scale);
+  at::Tensor scores = rules.capped(q.matmul(k.mT()).mul(problem.scale));
+  if (problem.alibi_slopes.defined()) {
+    scores = scores.sub(rules.alibi_penalty(index, scores.scalar_type()));
+  }
   if (problem.bias.defined()) scores = scores.add(rules.bias(index).to(scores.scalar_type()));
   for (const at::Tensor& hidden :
        {rules.outside_band(index), rules.outside_document(index),
@@ -45,9 +50,15 @@ at::Tensor dense(const Problem& problem) {
     if (hidden.defined()) scores = scores.masked_fill(hidden, kHidden);
   }
 
+  if (problem.sinks.defined()) {
+    const at::Tensor sinks = problem.of_own_heads(problem.sinks).view({1, heads, 1, 1});
+    scores = at::cat({scores, sinks.expand({q.size(0), heads, q.size(2), 1})}, -1);
+  }
+
   // A query that sees no key would get NaN from the softmax, forward and backward.
   const at::Tensor sees_nothing = scores.eq(kHidden).all(-1, /*keepdim=*/true);
   at::Tensor weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0);
+  weights = weights.narrow(-1, 0, k.size(2));
   if (problem.dropout > 0) weights = weights.mul(rules.dropout_gain(index, weights.scalar_type()));
   return weights.matmul(v).transpose(1, 2).to(problem.q.scalar_type()).contiguous();
 }

@@ -20,10 +20,10 @@ double AttentionOptions::number(const std::string& extra) const {
   return std::get<double>(found->second);
 }
 
-LocalAttention::LocalAttention(std::string name, AttentionFunction function) {
+LocalAttention::LocalAttention(std::string name, AttentionFunction function, Accepts accepts) {
   require(static_cast<bool>(function), "attention '{}' was given an empty function", name);
-  definition_ = std::make_shared<const AttentionDefinition>(
-      AttentionDefinition{.name = std::move(name), .plain = std::move(function)});
+  definition_ = std::make_shared<const AttentionDefinition>(AttentionDefinition{
+      .name = std::move(name), .plain = std::move(function), .accepts = accepts});
 }
 
 LocalAttention LocalAttention::with_defaults(const AttentionOptions& defaults) const {
@@ -70,7 +70,10 @@ LocalAttention dense_attention() {
                         const AttentionOptions& options, const Placement& placement) {
     return attention::dense({q, k, v, options, placement});
   };
-  return AttentionAccess::make({.name = "dense", .plain = plain, .is_built_in = true});
+  return AttentionAccess::make({.name = "dense",
+                                .plain = plain,
+                                .accepts = {.softcap = true, .alibi_slopes = true, .sinks = true},
+                                .is_built_in = true});
 }
 
 LocalAttention flash_attention() {

@@ -23,6 +23,7 @@ using Optional = std::optional<at::Tensor>;
 constexpr const char* kProblemSchema =
     "Tensor q, Tensor k, Tensor v, bool causal, float scale, int? window, float dropout, "
     "Tensor? layout, Tensor? key_mask, Tensor? document_ids, Tensor? bias, Tensor? dropout_seed, "
+    "float? softcap, Tensor? alibi_slopes, Tensor? sinks, bool deterministic, "
     "int kernel, int[] placement, int[] query_positions, int[] key_positions";
 
 Optional if_defined(const at::Tensor& tensor) {
@@ -58,6 +59,10 @@ c10::Stack to_stack(const at::Tensor& q, const at::Tensor& k, const at::Tensor& 
           if_defined(options.document_ids),
           if_defined(options.bias),
           if_defined(options.dropout_seed),
+          options.softcap,
+          if_defined(options.alibi_slopes),
+          if_defined(options.sinks),
+          options.deterministic.value(),
           static_cast<int64_t>(options.kernel.value_or(Kernel::kAuto)),
           std::vector{placement.num_heads, placement.first_head,
                       placement.kv_heads_repeated ? 1 : placement.group_size,
@@ -95,6 +100,10 @@ class Arguments {
     options.document_ids = tensor();
     options.bias = tensor();
     options.dropout_seed = tensor();
+    options.softcap = next().toOptional<double>();
+    options.alibi_slopes = tensor();
+    options.sinks = tensor();
+    options.deterministic = next().toBool();
     options.kernel = static_cast<Kernel>(next().toInt());
     const std::vector<int64_t> counts = next().toIntVector();
     require(counts.size() == 5, "placement must hold five counts, got {}", counts);
@@ -120,16 +129,11 @@ bool is_empty(const Problem& problem) {
   return problem.q.numel() == 0 || problem.k.numel() == 0;
 }
 
-std::vector<int64_t> lse_sizes(const at::Tensor& q) {
-  return {q.size(0), q.size(2), q.size(1)};
-}
-
 ForwardResult run_forward(const Problem& problem) {
   if (!is_empty(problem)) return choose_backend(problem).backend.forward(problem);
-  const at::Tensor& q = problem.q;
-  return {.out = q.new_zeros(q.sizes()),
-          .lse = q.new_full(lse_sizes(q), -std::numeric_limits<double>::infinity(),
-                            sum_type(q.scalar_type()))};
+  const at::Tensor lse = problem.empty_lse().fill_(-std::numeric_limits<double>::infinity());
+  if (problem.sinks.defined()) lse.copy_(problem.of_own_heads(problem.sinks).unsqueeze(1));
+  return {.out = problem.q.new_zeros(problem.q.sizes()), .lse = lse};
 }
 
 Gradients run_backward(const Problem& problem, const BackwardInputs& inputs) {
@@ -142,7 +146,7 @@ Gradients run_backward(const Problem& problem, const BackwardInputs& inputs) {
   };
   check("grad_out", inputs.grad_out, q.sizes(), q.scalar_type());
   check("out", inputs.forward.out, q.sizes(), q.scalar_type());
-  check("lse", inputs.forward.lse, lse_sizes(q), sum_type(q.scalar_type()));
+  check("lse", inputs.forward.lse, {q.size(0), q.size(2), q.size(1)}, sum_type(q.scalar_type()));
   require(problem.bias.defined() || !inputs.wants_bias_gradient,
           "there is no bias to differentiate");
   if (!is_empty(problem)) return choose_backend(problem).backend.backward(problem, inputs);
@@ -150,7 +154,8 @@ Gradients run_backward(const Problem& problem, const BackwardInputs& inputs) {
   return {.q = zeros(q),
           .k = zeros(problem.k),
           .v = zeros(problem.v),
-          .bias = inputs.wants_bias_gradient ? zeros(problem.bias) : at::Tensor()};
+          .bias = inputs.wants_bias_gradient ? zeros(problem.bias) : at::Tensor(),
+          .sinks = problem.sinks.defined() ? zeros(problem.sinks) : at::Tensor()};
 }
 
 void forward_operator(const c10::OperatorHandle& op, c10::Stack* stack) {
@@ -167,8 +172,11 @@ void backward_operator(const c10::OperatorHandle& op, c10::Stack* stack) {
       run_backward(problem, {.grad_out = arguments.tensor(),
                              .forward = {.out = arguments.tensor(), .lse = arguments.tensor()},
                              .wants_bias_gradient = arguments.next().toBool()});
-  stack->insert(stack->end(), {grads.q, grads.k, grads.v,
-                               grads.bias.defined() ? grads.bias : problem.q.new_empty({0})});
+  const auto or_empty = [&](const at::Tensor& grad) {
+    return grad.defined() ? grad : problem.q.new_empty({0});
+  };
+  stack->insert(stack->end(),
+                {grads.q, grads.k, grads.v, or_empty(grads.bias), or_empty(grads.sinks)});
 }
 
 c10::OperatorHandle find_operator(const char* name) {
@@ -181,7 +189,7 @@ TORCH_LIBRARY(seqweave, library) {
   library.def(
       fmt::format("attention_forward({}) -> (Tensor out, Tensor lse)", kProblemSchema).c_str());
   library.def(fmt::format("attention_backward({}, Tensor grad_out, Tensor out, Tensor lse, "
-                          "bool wants_bias_gradient) -> (Tensor, Tensor, Tensor, Tensor)",
+                          "bool wants_bias_gradient) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
                           kProblemSchema)
                   .c_str());
 }
@@ -211,7 +219,8 @@ Gradients attention_backward(const at::Tensor& q, const at::Tensor& k, const at:
   return {.q = stack[0].toTensor(),
           .k = stack[1].toTensor(),
           .v = stack[2].toTensor(),
-          .bias = inputs.wants_bias_gradient ? stack[3].toTensor() : at::Tensor()};
+          .bias = inputs.wants_bias_gradient ? stack[3].toTensor() : at::Tensor(),
+          .sinks = options.sinks.defined() ? stack[4].toTensor() : at::Tensor()};
 }
 
 }  // namespace seqweave::attention

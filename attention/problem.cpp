@@ -7,6 +7,7 @@
 
 #include "attention/arguments.h"
 #include "support/check.h"
+#include "support/tensors.h"
 
 namespace seqweave::attention {
 
@@ -23,11 +24,15 @@ Problem::Problem(at::Tensor query, at::Tensor key, at::Tensor value, const Atten
   if (options.window && *options.window < placement.sequence_length) window = *options.window;
   scale = options.scale.value();
   dropout = options.dropout.value();
+  softcap = options.softcap.value_or(0);
+  deterministic = options.deterministic.value();
   layout = std::move(options.layout);
   key_mask = std::move(options.key_mask);
   document_ids = std::move(options.document_ids);
   bias = std::move(options.bias);
   dropout_seed = std::move(options.dropout_seed);
+  alibi_slopes = std::move(options.alibi_slopes);
+  sinks = std::move(options.sinks);
   kernel = options.kernel.value_or(Kernel::kAuto);
 }
 
@@ -53,6 +58,22 @@ layout::PlanRequest Problem::plan_request(Side side, layout::ItemShape shape) co
           .queries = tokens(Side::kQueries),
           .keys = tokens(Side::kKeys),
           .band = band()};
+}
+
+at::Tensor Problem::of_own_heads(const at::Tensor& array) const {
+  return array.narrow(0, placement.first_head, q.size(2))
+      .to(sum_type(q.scalar_type()))
+      .contiguous();
+}
+
+at::Tensor Problem::sinks_gradient(const at::Tensor& shares) const {
+  at::Tensor gradient = sinks.new_zeros(sinks.sizes());
+  gradient.narrow(0, placement.first_head, q.size(2)).copy_(shares.sum(at::IntArrayRef{0, 2}));
+  return gradient;
+}
+
+at::Tensor Problem::empty_lse() const {
+  return q.new_empty({q.size(0), q.size(2), q.size(1)}, sum_type(q.scalar_type()));
 }
 
 at::Tensor Problem::without_padding(const at::Tensor& kv) const {

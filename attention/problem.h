@@ -21,14 +21,25 @@ struct Problem {
   int64_t window = 0;  ///< 0 for none, also where it is too long to hide anything.
   double scale = 0;
   double dropout = 0;
+  double softcap = 0;  ///< 0 for none.
+  bool deterministic = false;
   std::optional<BlockLayout> layout;
-  at::Tensor key_mask, document_ids, bias, dropout_seed;
+  at::Tensor key_mask, document_ids, bias, dropout_seed, alibi_slopes, sinks;
   Kernel kernel = Kernel::kAuto;
 
   [[nodiscard]] kernels::Band band() const { return kernels::Band::of(causal, window); }
   [[nodiscard]] kernels::Heads heads() const;
   [[nodiscard]] kernels::Tokens tokens(kernels::Side side) const;
   [[nodiscard]] layout::PlanRequest plan_request(kernels::Side side, layout::ItemShape shape) const;
+
+  /// This call's part of an array over the model's heads, in float32 or wider.
+  [[nodiscard]] at::Tensor of_own_heads(const at::Tensor& array) const;
+
+  /// The gradient of `sinks`, from each query's share of it: [batch, heads, queries].
+  [[nodiscard]] at::Tensor sinks_gradient(const at::Tensor& shares) const;
+
+  /// An uninitialised tensor for `ForwardResult::lse`.
+  [[nodiscard]] at::Tensor empty_lse() const;
 
   /// k or v with zeros for padded keys, whose contents must not matter even if they are NaN.
   [[nodiscard]] at::Tensor without_padding(const at::Tensor& kv) const;
@@ -39,12 +50,14 @@ struct Problem {
 
 struct ForwardResult {
   at::Tensor out;
-  at::Tensor lse;  ///< [batch, heads, queries] in float32 or wider; -inf for a query with no key.
+  /// [batch, heads, queries] in float32 or wider, with the sink; -inf for a query with no score.
+  at::Tensor lse;
 };
 
 struct Gradients {
   at::Tensor q, k, v;
-  at::Tensor bias{};  ///< Only if asked for.
+  at::Tensor bias{};   ///< Only if asked for.
+  at::Tensor sinks{};  ///< If there are sinks. Zero for the heads of other calls.
 };
 
 /// What backward takes beside the problem.

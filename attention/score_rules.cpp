@@ -72,6 +72,19 @@ at::Tensor ScoreRules::outside_document(const ScoreIndex& index) const {
   return hidden.defined() ? hidden.logical_or(padded) : padded;
 }
 
+at::Tensor ScoreRules::capped(const at::Tensor& scores) const {
+  return problem_.softcap > 0 ? scores.div(problem_.softcap).tanh().mul(problem_.softcap) : scores;
+}
+
+at::Tensor ScoreRules::cap_derivative(const at::Tensor& capped_scores) const {
+  return capped_scores.div(problem_.softcap).square_().neg_().add_(1);
+}
+
+at::Tensor ScoreRules::alibi_penalty(const ScoreIndex& index, at::ScalarType type) const {
+  const at::Tensor distances = along(2, index.queries).sub(along(3, index.keys)).abs_().to(type);
+  return distances.mul(along(1, problem_.alibi_slopes.index_select(0, index.heads).to(type)));
+}
+
 c10::List<std::optional<at::Tensor>> ScoreRules::bias_index(const ScoreIndex& index) const {
   c10::List<std::optional<at::Tensor>> indices;
   int64_t dim = 0;

@@ -29,6 +29,14 @@ class ScoreRules {
   /// The same for other documents and padding. Undefined if the problem has neither.
   [[nodiscard]] at::Tensor outside_document(const ScoreIndex& index) const;
 
+  /// Scaled scores after the softcap, if there is one.
+  [[nodiscard]] at::Tensor capped(const at::Tensor& scores) const;
+  /// The derivative of that, from its result.
+  [[nodiscard]] at::Tensor cap_derivative(const at::Tensor& capped_scores) const;
+
+  /// What ALiBi takes from the scores.
+  [[nodiscard]] at::Tensor alibi_penalty(const ScoreIndex& index, at::ScalarType type) const;
+
   [[nodiscard]] at::Tensor bias(const ScoreIndex& index) const;
   void add_bias_gradient(const at::Tensor& grad_bias, const ScoreIndex& index,
                          const at::Tensor& grad_scores) const;

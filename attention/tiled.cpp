@@ -22,7 +22,9 @@ at::Tensor shift_of(const at::Tensor& row_bound) {
 /// float32 or wider.
 class HeadSet {
  public:
-  HeadSet(const Problem& problem, const ScoreRules& rules, const std::vector<int64_t>& heads)
+  /// `k` and `v` are the problem's, without padding.
+  HeadSet(const Problem& problem, const ScoreRules& rules, const at::Tensor& k, const at::Tensor& v,
+          const std::vector<int64_t>& heads)
       : problem_(problem), rules_(rules), heads_(index_tensor(heads, problem.q)) {
     std::vector<int64_t> kv_heads = heads;
     for (int64_t& head : kv_heads) head = problem.placement.kv_head(head);
@@ -30,8 +32,11 @@ class HeadSet {
     model_heads_ = heads_.add(problem.placement.first_head);
     first_head_ = heads.front();
     scaled_q_ = select(problem.q, heads_).mul_(problem.scale);
-    k_ = select(problem.without_padding(problem.k), kv_index);
-    v_ = select(problem.without_padding(problem.v), kv_index);
+    k_ = select(k, kv_index);
+    v_ = select(v, kv_index);
+    if (problem.sinks.defined()) {
+      sinks_ = problem.of_own_heads(problem.sinks).index_select(0, heads_).view({1, -1, 1, 1});
+    }
   }
 
   void forward(const ForwardResult& result) const {
@@ -42,6 +47,10 @@ class HeadSet {
       const at::Tensor weighted = q.new_zeros(q.sizes());
       const at::Tensor sum = q.new_zeros({q.size(0), q.size(1), q.size(2), 1});
       at::Tensor max = sum.new_full(sum.sizes(), kHidden);
+      if (sinks_.defined()) {
+        max.copy_(sinks_);
+        sum.copy_(sinks_.ne(kHidden));
+      }
       tiles([&](const KeyTile& tile) {
         const at::Tensor weights = scores(queries, q, tile, tile.keys.take(k_));
         const at::Tensor new_max = max.maximum(weights.amax(-1, /*keepdim=*/true));
@@ -61,7 +70,7 @@ class HeadSet {
     result.lse.index_copy_(1, heads_, lse.squeeze(-1));
   }
 
-  /// The k and v of `grads` have a head for each query head.
+  /// The k and v of `grads` have a head for each query head, and its sinks are each query's share.
   void backward(const BackwardInputs& inputs, const Gradients& grads) const {
     const at::Tensor grad_out = select(inputs.grad_out, heads_);
     const at::Tensor out_dot_grad =
@@ -79,21 +88,29 @@ class HeadSet {
           problem_.bias.defined() ? weight_sums(queries, q, shift, tiles) : at::Tensor();
       tiles([&](const KeyTile& tile) {
         const at::Tensor k = tile.keys.take(k_);
-        const at::Tensor weights = scores(queries, q, tile, k).sub_(shift).exp_();
+        at::Tensor weights = rules_.capped(q.matmul(k.mT()));
+        const at::Tensor slope =
+            problem_.softcap > 0 ? rules_.cap_derivative(weights) : at::Tensor();
+        weights = completed(queries, tile, weights).sub_(shift).exp_();
         if (sum.defined()) weights.div_(sum);
         const at::Tensor grad_scores = grad.matmul(tile.keys.take(v_).mT());
         const at::Tensor gain = problem_.dropout > 0 ? dropout_gain(queries, tile) : at::Tensor();
         if (gain.defined()) grad_scores.mul_(gain);
         grad_scores.sub_(dot).mul_(weights);
         if (gain.defined()) weights.mul_(gain);
-        tile.keys.add_to(grad_v, weights.mT().matmul(grad));
-        tile.keys.add_to(grad_k, grad_scores.mT().matmul(q));
-        queries.add_to(grad_q, grad_scores.matmul(k));
         if (grads.bias.defined()) {
           rules_.add_bias_gradient(grads.bias, index(queries, tile), grad_scores);
         }
+        if (slope.defined()) grad_scores.mul_(slope);
+        tile.keys.add_to(grad_v, weights.mT().matmul(grad));
+        tile.keys.add_to(grad_k, grad_scores.mT().matmul(q));
+        queries.add_to(grad_q, grad_scores.matmul(k));
       });
     });
+    if (sinks_.defined()) {
+      const at::Tensor shares = sinks_.sub(shifts).exp_().mul_(out_dot_grad).neg_();
+      grads.sinks.index_copy_(1, heads_, shares.squeeze(-1));
+    }
     scatter(grads.q, grad_q.mul_(problem_.scale));
     scatter(grads.k, grad_k);
     scatter(grads.v, grad_v);
@@ -120,7 +137,8 @@ class HeadSet {
   /// log of the sum, and weights made from it would be far too large.
   [[nodiscard]] at::Tensor weight_sums(const TokenSet& queries, const at::Tensor& q,
                                        const at::Tensor& shift, const KeyTiles& tiles) const {
-    const at::Tensor sum = shift.new_zeros(shift.sizes());
+    const at::Tensor sum =
+        sinks_.defined() ? sinks_.sub(shift).exp_() : shift.new_zeros(shift.sizes());
     tiles([&](const KeyTile& tile) {
       sum.add_(scores(queries, q, tile, tile.keys.take(k_))
                    .sub_(shift)
@@ -138,8 +156,14 @@ class HeadSet {
 
   [[nodiscard]] at::Tensor scores(const TokenSet& queries, const at::Tensor& q, const KeyTile& tile,
                                   const at::Tensor& k) const {
+    return completed(queries, tile, rules_.capped(q.matmul(k.mT())));
+  }
+
+  /// Applies ALiBi, the bias and the masks in place.
+  [[nodiscard]] at::Tensor completed(const TokenSet& queries, const KeyTile& tile,
+                                     at::Tensor scores) const {
     const ScoreIndex where = index(queries, tile);
-    at::Tensor scores = q.matmul(k.mT());
+    if (problem_.alibi_slopes.defined()) scores.sub_(rules_.alibi_penalty(where, k_.scalar_type()));
     if (problem_.bias.defined()) scores.add_(rules_.bias(where));
     const bool banded = !inside_band(queries.span(), tile.keys.span());
     at::Tensor hidden;
@@ -156,18 +180,27 @@ class HeadSet {
   at::Tensor heads_;
   at::Tensor model_heads_;
   int64_t first_head_ = 0;
-  at::Tensor scaled_q_, k_, v_;
+  at::Tensor scaled_q_, k_, v_, sinks_;
 };
 
-ForwardResult forward(const Problem& problem) {
-  const at::Tensor& q = problem.q;
-  ForwardResult result{
-      .out = empty_heads_like(q),
-      .lse = q.new_empty({q.size(0), q.size(2), q.size(1)}, sum_type(q.scalar_type()))};
+template <class Visit>
+void for_each_head_set(const Problem& problem, const Visit& visit) {
   const ScoreRules rules(problem);
+  const at::Tensor k = problem.without_padding(problem.k);
+  const at::Tensor v = problem.without_padding(problem.v);
   for (const std::vector<int64_t>& heads : heads_by_pattern(problem)) {
-    HeadSet(problem, rules, heads).forward(result);
+    if (!problem.deterministic) {
+      visit(HeadSet(problem, rules, k, v, heads));
+      continue;
+    }
+    // How a batched product rounds may depend on the size of the batch.
+    for (const int64_t head : heads) visit(HeadSet(problem, rules, k, v, {head}));
   }
+}
+
+ForwardResult forward(const Problem& problem) {
+  ForwardResult result{.out = empty_heads_like(problem.q), .lse = problem.empty_lse()};
+  for_each_head_set(problem, [&](const HeadSet& heads) { heads.forward(result); });
   return result;
 }
 
@@ -178,10 +211,9 @@ Gradients backward(const Problem& problem, const BackwardInputs& inputs) {
   Gradients grads{
       .q = empty_heads_like(q), .k = q.new_empty(repeated, wide), .v = q.new_empty(repeated, wide)};
   if (inputs.wants_bias_gradient) grads.bias = q.new_zeros(problem.bias.sizes(), wide);
-  const ScoreRules rules(problem);
-  for (const std::vector<int64_t>& heads : heads_by_pattern(problem)) {
-    HeadSet(problem, rules, heads).backward(inputs, grads);
-  }
+  if (problem.sinks.defined()) grads.sinks = problem.empty_lse();
+  for_each_head_set(problem, [&](const HeadSet& heads) { heads.backward(inputs, grads); });
+  if (problem.sinks.defined()) grads.sinks = problem.sinks_gradient(grads.sinks);
   grads.k = sum_repeated_heads(grads.k, problem.placement).to(q.scalar_type());
   grads.v = sum_repeated_heads(grads.v, problem.placement).to(q.scalar_type());
   if (grads.bias.defined()) grads.bias = grads.bias.to(problem.bias.scalar_type());

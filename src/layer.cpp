@@ -54,6 +54,10 @@ void propose_options(comm::Proposal& proposal, const AttentionOptions& options) 
   proposal.add("document_ids", outline(options.document_ids));
   proposal.add("bias", outline(options.bias));
   proposal.add("dropout_seed", outline(options.dropout_seed));
+  proposal.add("softcap", or_unset(options.softcap));
+  proposal.add("alibi_slopes", outline(options.alibi_slopes));
+  proposal.add("sinks", outline(options.sinks));
+  proposal.add("deterministic", or_unset(options.deterministic));
   proposal.add("kernel", kernel_name(options.kernel.value_or(Kernel::kAuto)));
   // Their values are the plug-in's business, and may well differ between ranks.
   std::vector<std::string> extras;

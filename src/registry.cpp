@@ -46,9 +46,9 @@ class Registry {
 
 }  // namespace
 
-void register_attention(const std::string& name, AttentionFunction function) {
+void register_attention(const std::string& name, AttentionFunction function, Accepts accepts) {
   require(!name.empty(), "an attention needs a name to be registered");
-  Registry::instance().add(LocalAttention(name, std::move(function)));
+  Registry::instance().add(LocalAttention(name, std::move(function), accepts));
 }
 
 LocalAttention make_attention(const Config& config, int64_t layer) {
@@ -61,7 +61,9 @@ LocalAttention make_attention(const Config& config, int64_t layer) {
   AttentionOptions defaults{.causal = section.causal,
                             .scale = section.scale,
                             .window = section.window,
-                            .dropout = section.dropout};
+                            .dropout = section.dropout,
+                            .softcap = section.softcap,
+                            .deterministic = section.deterministic};
   if (config::takes_sparsity(type)) defaults.sparsity = config.sparse_attention;
   if (config::takes_kernel(type) && section.kernel != Kernel::kAuto) {
     defaults.kernel = section.kernel;

@@ -1,6 +1,5 @@
 #include "attention/cuda/backends.h"
 
-#include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
 
 #include <cstdint>
@@ -19,13 +18,12 @@ int major_version(const Problem& problem) {
 
 std::vector<Backend> gpu_backends(const Problem& problem) {
   const int major = major_version(problem);
-  if (at::globalContext().deterministicAlgorithms()) {
-    return {portable_backend(), flash_attention_backend(), cudnn_backend(), hopper_backend()};
-  }
-  if (major == 9)
+  if (major == 9) {
     return {hopper_backend(), cudnn_backend(), flash_attention_backend(), portable_backend()};
-  if (major > 9)
+  }
+  if (major > 9) {
     return {cudnn_backend(), flash_attention_backend(), portable_backend(), hopper_backend()};
+  }
   // Before Hopper cuDNN has no edge, and it compiles for each new shape.
   return {flash_attention_backend(), portable_backend(), cudnn_backend(), hopper_backend()};
 }

@@ -22,6 +22,7 @@ std::string refusal(const Problem& problem) {
   }
   if (problem.q.size(3) > sm90::kMaxHeadDim)
     return fmt::format("takes head dims up to {}", sm90::kMaxHeadDim);
+  if (problem.deterministic) return "is not deterministic";
   return problem.dropout > 0 ? "takes no dropout" : "";
 }
 

@@ -34,6 +34,8 @@ at::Tensor document_bounds(const Problem& problem) {
 
 std::string own_refusal(const Problem& problem, bool (*runs_on_current_device)()) {
   if (std::string refusal = fused_refusal(problem); !refusal.empty()) return refusal;
+  if (problem.softcap > 0 || problem.alibi_slopes.defined() || problem.sinks.defined())
+    return "takes no softcap, ALiBi or sinks";
   const at::Tensor& q = problem.q;
   if (q.size(0) * q.size(2) * kernels::kMaxHeadDim >= kernels::kMaxTokenStride) {
     return "takes fewer samples times heads";

@@ -29,6 +29,10 @@ std::string vendor_refusal(const Problem& problem) {
   if (problem.layout) return "takes no layout";
   if (problem.document_ids.defined()) return "takes no document ids";
   if (problem.key_mask.defined()) return "takes no key mask";
+  if (problem.softcap > 0) return "takes no softcap";
+  if (problem.alibi_slopes.defined()) return "takes no ALiBi";
+  if (problem.sinks.defined()) return "takes no sinks";
+  if (problem.deterministic) return "is not deterministic";
   if (problem.dropout > 0) return "has dropout that depends on the mesh";
   if (problem.q.size(3) % 8 != 0) return "needs a head dim that is a multiple of 8";
   const int64_t tokens = std::max(problem.q.size(1), problem.k.size(1));

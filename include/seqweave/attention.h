@@ -22,17 +22,27 @@ struct AttentionAccess;
 
 /// A plug-in: a differentiable function of q, k and v, each [batch, tokens, heads, dim], that
 /// returns a tensor like q. It gets whole sequences, and a number of KV heads that divides its
-/// query heads. In the options `causal`, `scale` and `dropout` are set, `sparsity` has become
-/// `layout`, and `dropout_seed` is set if there is dropout. It should throw on an option that it
-/// cannot honour. Options that later versions add are refused for it unless it asks for them.
+/// query heads. In the options `causal`, `scale`, `dropout` and `deterministic` are set, `sparsity`
+/// has become `layout`, and `dropout_seed` is set if there is dropout. It should throw on an option
+/// that it cannot honour.
 using AttentionFunction =
     std::function<at::Tensor(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                              const AttentionOptions& options, const Placement& placement)>;
 
+/// The options that reach a plug-in only if it asks for them; otherwise a call that sets one is
+/// refused. Options that later versions add will be listed here, so no plug-in can drop one
+/// unawares.
+struct Accepts {
+  bool softcap = false;
+  bool alibi_slopes = false;
+  bool sinks = false;
+  bool deterministic = false;
+};
+
 /// Attention on one device, with default options. Immutable, and cheap to copy.
 class LocalAttention {
  public:
-  LocalAttention(std::string name, AttentionFunction function);
+  LocalAttention(std::string name, AttentionFunction function, Accepts accepts = {});
 
   /// Implicit, so that a lambda can stand wherever a LocalAttention is asked for.
   template <class Function>
@@ -75,7 +85,7 @@ LocalAttention flash_attention();
 LocalAttention block_sparse_attention();
 
 /// Makes `attention.type` accept `name`. A name can be registered once.
-void register_attention(const std::string& name, AttentionFunction function);
+void register_attention(const std::string& name, AttentionFunction function, Accepts accepts = {});
 
 /// The attention that a config selects for a layer, with the config's options as its defaults.
 LocalAttention make_attention(const Config& config, int64_t layer = 0);

@@ -26,6 +26,8 @@ struct AttentionConfig {
   double dropout = 0;
   Kernel kernel = Kernel::kAuto;
   std::map<std::string, Extra> extras{};
+  std::optional<double> softcap{};
+  std::optional<bool> deterministic{};
 };
 
 /// Transformers' `linear` and `llama3` scaling of the rotary frequencies.

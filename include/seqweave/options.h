@@ -46,6 +46,15 @@ struct AttentionOptions {
   std::optional<Kernel> kernel{};
   /// Passed to a plug-in untouched. The built-in attentions refuse any.
   std::map<std::string, Extra> extras{};
+  /// Turns each scaled score s into softcap * tanh(s / softcap), before anything is added to it.
+  std::optional<double> softcap{};
+  /// Floating-point [heads]: slope * |i - j| is taken from each score. It gets no gradient.
+  at::Tensor alibi_slopes{};
+  /// Floating-point [heads]: a score that joins every softmax of its head, and has no value.
+  at::Tensor sinks{};
+  /// Whether the output and gradients must have the same bits on every run, and the output on
+  /// every mesh. Unset follows PyTorch's setting for deterministic algorithms.
+  std::optional<bool> deterministic{};
 
   /// An extra that is a number, whether it was written 8 or 8.0. Throws if there is none.
   [[nodiscard]] double number(const std::string& extra) const;

@@ -100,6 +100,8 @@ AttentionConfig read_attention(Section& section) {
   if (attention.dropout < 0 || attention.dropout >= 1) {
     section.reject("dropout", "at least 0 and below 1");
   }
+  section.read("softcap", attention.softcap, 1e-6, 1e30);
+  section.read("deterministic", attention.deterministic);
   Choices<Kernel> kernels;
   for (const Kernel kernel : {Kernel::kAuto, Kernel::kTiled, Kernel::kPortable,
                               Kernel::kFlashAttention, Kernel::kCudnn, Kernel::kHopper}) {
