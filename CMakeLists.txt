@@ -48,7 +48,9 @@ add_library(seqweave_layout OBJECT
   attention/layout/block_set.cpp
   attention/layout/block_table.cpp
   attention/layout/cells.cpp
+  attention/layout/grouping.cpp
   attention/layout/modes.cpp
+  attention/layout/strategy.cpp
   attention/layout/tile_plan.cpp)
 target_link_libraries(seqweave_layout PRIVATE seqweave_internal)
 
@@ -101,6 +103,7 @@ if(seqweave_with_cuda)
     attention/kernels/sm80/query_gradient.cu
     attention/kernels/sm80/row_statistics.cu)
   target_link_libraries(seqweave_kernels PRIVATE seqweave_internal)
+  seqweave_check_ptxas(seqweave_kernels)
   include(HopperKernels)
   target_sources(seqweave PRIVATE
     $<TARGET_OBJECTS:seqweave_kernels>

@@ -58,6 +58,14 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
+function(seqweave_check_ptxas target)
+  if(SEQWEAVE_WERROR)
+    target_compile_options(${target} PRIVATE -Xptxas=-v)
+    set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER
+      "${PROJECT_SOURCE_DIR}/scripts/check-ptxas;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+  endif()
+endfunction()
+
 if(LibTorch_HAS_NCCL)
   # c10d's classes hold NCCL's structs, so prefer the header that came with this PyTorch.
   find_path(SEQWEAVE_NCCL_INCLUDE_DIR nccl.h

@@ -9,11 +9,9 @@ endif()
 add_library(seqweave_hopper_kernels OBJECT
   attention/kernels/sm90/backward.cu
   attention/kernels/sm90/forward.cu
+  attention/kernels/sm90/key_value_gradient.cu
+  attention/kernels/sm90/query_gradient.cu
   attention/kernels/sm90/tensor_maps.cu)
 target_link_libraries(seqweave_hopper_kernels PRIVATE seqweave_internal)
 set_target_properties(seqweave_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
-if(SEQWEAVE_WERROR)
-  target_compile_options(seqweave_hopper_kernels PRIVATE -Xptxas=-v)
-  set_target_properties(seqweave_hopper_kernels PROPERTIES CUDA_COMPILER_LAUNCHER
-    "${PROJECT_SOURCE_DIR}/scripts/check-ptxas;${CMAKE_CUDA_COMPILER_LAUNCHER}")
-endif()
+seqweave_check_ptxas(seqweave_hopper_kernels)

@@ -44,7 +44,11 @@ struct Plans {
 }  // namespace
 
 PlanPointer device_plan(const Problem& problem, const layout::PlanRequest& request) {
-  if (!problem.layout) return std::make_shared<const DevicePlan>();
+  if (!problem.layout) {
+    const auto closed_form = std::make_shared<DevicePlan>();
+    closed_form->view.owned_slots = request.shape.owned_slots;
+    return closed_form;
+  }
   // Never destroyed: CUDA may be gone before static destructors run.
   static Plans& plans = *new Plans;
 

@@ -13,8 +13,8 @@ struct DevicePlan {
   std::vector<at::Tensor> arrays;
 };
 
-/// The problem's plan, ready for a launch on the current stream; an empty one if it has no layout.
-/// Only the first use of a plan waits for the device.
+/// The problem's plan, ready for a launch on the current stream; one without tables if it has no
+/// layout. Only the first use of a plan waits for the device.
 std::shared_ptr<const DevicePlan> device_plan(const Problem& problem,
                                               const layout::PlanRequest& request);
 

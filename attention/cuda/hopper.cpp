@@ -3,6 +3,8 @@
 
 #include "attention/cuda/backends.h"
 #include "attention/cuda/kernel_call.h"
+#include "attention/layout/strategy.h"
+#include "attention/layout_access.h"
 #include "support/check.h"
 
 namespace seqweave::attention {
@@ -11,25 +13,28 @@ namespace {
 namespace sm90 = kernels::sm90;
 using kernels::Pass;
 
-std::shared_ptr<const DevicePlan> plan(const KernelCall& call, Pass pass) {
-  return call.plan(
-      pass, {.owned_slots = sm90::owned_slots(pass, call.params().head_dim), .may_split = true});
+layout::HopperStrategy strategy(const Problem& problem, const KernelCall& call) {
+  if (!problem.layout) return layout::hopper_strategy(call.params(), nullptr);
+  const layout::BlockTable table = detail::LayoutAccess::table(*problem.layout);
+  return layout::hopper_strategy(call.params(), &table);
+}
+
+std::shared_ptr<const DevicePlan> plan(const KernelCall& call, Pass pass, int owned_slots) {
+  return call.plan(pass, {.owned_slots = owned_slots, .may_split = true});
 }
 
 std::string refusal(const Problem& problem) {
   if (std::string refusal = own_refusal(problem, sm90::runs_on_current_device); !refusal.empty()) {
     return refusal;
   }
-  if (problem.q.size(3) > sm90::kMaxHeadDim)
-    return fmt::format("takes head dims up to {}", sm90::kMaxHeadDim);
-  if (problem.deterministic) return "is not deterministic";
-  return problem.dropout > 0 ? "takes no dropout" : "";
+  if (problem.q.size(3) <= sm90::kMaxHeadDim) return {};
+  return fmt::format("takes head dims up to {}", sm90::kMaxHeadDim);
 }
 
 ForwardResult forward(const Problem& problem) {
   const KernelCall call(problem, problem.without_padding(problem.k),
                         problem.without_padding(problem.v));
-  const auto items = plan(call, Pass::kForward);
+  const auto items = plan(call, Pass::kForward, strategy(problem, call).forward_slots);
   const at::Tensor workspace =
       call.workspace(sm90::forward_workspace_bytes(call.params(), items->view));
   check_launch(
@@ -40,11 +45,15 @@ ForwardResult forward(const Problem& problem) {
 Gradients backward(const Problem& problem, const BackwardInputs& inputs) {
   const KernelCall call(problem, problem.without_padding(problem.k),
                         problem.without_padding(problem.v), inputs);
-  const auto items = plan(call, Pass::kKeyValueGradient);
-  const at::Tensor workspace =
-      call.workspace(sm90::backward_workspace_bytes(call.params(), items->view));
-  check_launch(sm90::backward(call.params(), call.gradient_params(), items->view,
-                              workspace.data_ptr(), KernelCall::stream()));
+  const layout::HopperStrategy chosen = strategy(problem, call);
+  const auto keys = plan(call, Pass::kKeyValueGradient, chosen.backward_slots);
+  const auto queries =
+      chosen.two_passes ? plan(call, Pass::kQueryGradient, chosen.backward_slots) : nullptr;
+  sm90::BackwardPlans plans{.keys = keys->view, .queries = std::nullopt};
+  if (queries) plans.queries = queries->view;
+  const at::Tensor workspace = call.workspace(sm90::backward_workspace_bytes(call.params(), plans));
+  check_launch(sm90::backward(call.params(), call.gradient_params(), plans, workspace.data_ptr(),
+                              KernelCall::stream()));
   return call.gradients();
 }
 

@@ -1,5 +1,6 @@
 #include "attention/cuda/kernel_call.h"
 
+#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/stack.h>
 #include <c10/cuda/CUDAStream.h>
@@ -34,8 +35,6 @@ at::Tensor document_bounds(const Problem& problem) {
 
 std::string own_refusal(const Problem& problem, bool (*runs_on_current_device)()) {
   if (std::string refusal = fused_refusal(problem); !refusal.empty()) return refusal;
-  if (problem.softcap > 0 || problem.alibi_slopes.defined() || problem.sinks.defined())
-    return "takes no softcap, ALiBi or sinks";
   const at::Tensor& q = problem.q;
   if (q.size(0) * q.size(2) * kernels::kMaxHeadDim >= kernels::kMaxTokenStride) {
     return "takes fewer samples times heads";
@@ -57,6 +56,7 @@ KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Te
     : KernelCall(problem, k, v, &inputs.forward) {
   grad_out_ = vectorised(inputs.grad_out);
   grads_ = {.q = empty_heads_like(q_), .k = empty_heads_like(k_), .v = empty_heads_like(v_)};
+  if (sinks_.defined()) sink_shares_ = problem.empty_lse();
 }
 
 KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Tensor& v,
@@ -69,8 +69,7 @@ KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Te
   if (given != nullptr) {
     result_ = {.out = vectorised(given->out), .lse = given->lse.contiguous()};
   } else {
-    result_ = {.out = empty_heads_like(q_),
-               .lse = q_.new_empty({q_.size(0), q_.size(2), q_.size(1)}, at::kFloat)};
+    result_ = {.out = empty_heads_like(q_), .lse = problem.empty_lse()};
   }
   params_.dtype =
       q_.scalar_type() == at::kHalf ? kernels::DataType::kFloat16 : kernels::DataType::kBfloat16;
@@ -83,12 +82,27 @@ KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Te
   params_.v = view_of(v_);
   params_.out = view_of(result_.out);
   params_.lse = result_.lse.data_ptr<float>();
+  params_.multiprocessors = at::cuda::getDeviceProperties(q_.device().index())->multiProcessorCount;
+  params_.deterministic = problem.deterministic;
   describe_mask(params_.mask);
-  if (problem.dropout > 0) {
-    params_.dropout = {.seed = problem.dropout_seed.const_data_ptr<int64_t>(),
-                       .threshold = kernels::dropout::threshold(problem.dropout),
-                       .keep_scale = static_cast<float>(1 / (1 - problem.dropout)),
-                       .first_sample = static_cast<int>(problem.placement.first_sample)};
+  describe_scores();
+}
+
+void KernelCall::describe_scores() {
+  params_.softcap = static_cast<float>(problem_.softcap);
+  if (problem_.alibi_slopes.defined()) {
+    alibi_slopes_ = problem_.of_own_heads(problem_.alibi_slopes);
+    params_.alibi_slopes = alibi_slopes_.const_data_ptr<float>();
+  }
+  if (problem_.sinks.defined()) {
+    sinks_ = problem_.of_own_heads(problem_.sinks);
+    params_.sinks = sinks_.const_data_ptr<float>();
+  }
+  if (problem_.dropout > 0) {
+    params_.dropout = {.seed = problem_.dropout_seed.const_data_ptr<int64_t>(),
+                       .threshold = kernels::dropout::threshold(problem_.dropout),
+                       .keep_scale = static_cast<float>(1 / (1 - problem_.dropout)),
+                       .first_sample = static_cast<int>(problem_.placement.first_sample)};
   }
 }
 
@@ -112,7 +126,7 @@ kernels::GradientParams KernelCall::gradient_params() const {
           .grad_q = view_of(grads_.q),
           .grad_k = view_of(grads_.k),
           .grad_v = view_of(grads_.v),
-          .statistics = nullptr};
+          .sink_shares = sinks_.defined() ? sink_shares_.data_ptr<float>() : nullptr};
 }
 
 std::shared_ptr<const DevicePlan> KernelCall::plan(kernels::Pass pass,
@@ -139,7 +153,10 @@ ForwardResult KernelCall::result() const {
 }
 
 Gradients KernelCall::gradients() const {
-  return {.q = unpadded(grads_.q), .k = unpadded(grads_.k), .v = unpadded(grads_.v)};
+  return {.q = unpadded(grads_.q),
+          .k = unpadded(grads_.k),
+          .v = unpadded(grads_.v),
+          .sinks = sinks_.defined() ? problem_.sinks_gradient(sink_shares_) : at::Tensor()};
 }
 
 }  // namespace seqweave::attention

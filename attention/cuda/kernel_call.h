@@ -40,12 +40,13 @@ class KernelCall {
   KernelCall(const Problem& problem, const at::Tensor& k, const at::Tensor& v,
              const ForwardResult* given);
   void describe_mask(kernels::Mask& mask);
+  void describe_scores();
   /// Without the columns that `vectorised` added.
   [[nodiscard]] at::Tensor unpadded(const at::Tensor& heads) const;
 
   const Problem& problem_;
   c10::cuda::CUDAGuard device_;
-  at::Tensor q_, k_, v_, documents_, key_mask_, grad_out_;
+  at::Tensor q_, k_, v_, documents_, key_mask_, alibi_slopes_, sinks_, grad_out_, sink_shares_;
   ForwardResult result_;
   Gradients grads_;
   kernels::AttentionParams params_{};

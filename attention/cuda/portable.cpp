@@ -11,7 +11,7 @@ namespace sm80 = kernels::sm80;
 using kernels::Pass;
 
 std::shared_ptr<const DevicePlan> plan(const KernelCall& call, Pass pass) {
-  return call.plan(pass, {.owned_slots = sm80::owned_slots(pass, call.params().head_dim)});
+  return call.plan(pass, {.owned_slots = sm80::owned_slots(pass, call.params())});
 }
 
 ForwardResult forward(const Problem& problem) {
@@ -23,15 +23,15 @@ ForwardResult forward(const Problem& problem) {
 
 Gradients backward(const Problem& problem, const BackwardInputs& inputs) {
   const KernelCall call(problem, problem.k, problem.v, inputs);
-  const at::Tensor statistics =
+  const at::Tensor workspace =
       call.workspace(inputs.forward.lse.numel() * sizeof(kernels::RowStatistics));
-  kernels::GradientParams grads = call.gradient_params();
-  grads.statistics = static_cast<kernels::RowStatistics*>(statistics.data_ptr());
+  auto* statistics = static_cast<kernels::RowStatistics*>(workspace.data_ptr());
+  const kernels::GradientParams grads = call.gradient_params();
   cudaStream_t stream = KernelCall::stream();
-  check_launch(sm80::row_statistics(call.params(), grads, stream));
-  check_launch(
-      sm80::query_gradient(call.params(), grads, plan(call, Pass::kQueryGradient)->view, stream));
-  check_launch(sm80::key_value_gradient(call.params(), grads,
+  check_launch(sm80::row_statistics(call.params(), grads, statistics, stream));
+  check_launch(sm80::query_gradient(call.params(), grads, statistics,
+                                    plan(call, Pass::kQueryGradient)->view, stream));
+  check_launch(sm80::key_value_gradient(call.params(), grads, statistics,
                                         plan(call, Pass::kKeyValueGradient)->view, stream));
   return call.gradients();
 }

@@ -107,6 +107,10 @@ struct Tokens {
     return slots;
   }
 
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int num_slots() const {
+    return num_slots({0, kMaxSequenceLength});
+  }
+
   /// A slot's place among all that are held.
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int slot_number(SlotId id) const {
     int number = id.index - positions[id.run].begin / kSlotTokens;
@@ -122,6 +126,10 @@ struct Tokens {
       n -= slots.size();
     }
     return {kNoRun, 0};
+  }
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE SlotId nth_slot(int n) const {
+    return nth_slot(n, {0, kMaxSequenceLength});
   }
 };
 

@@ -38,7 +38,7 @@ struct TensorView {
 struct Dropout {
   const int64_t* seed;  ///< On the device. Null for no dropout.
   uint32_t threshold;
-  float keep_scale;
+  float keep_scale = 1;
   int first_sample;
 };
 
@@ -50,8 +50,18 @@ struct AttentionParams {
   Heads heads;
   Mask mask;
   Dropout dropout;
+  int multiprocessors;  ///< That persistent kernels may fill.
+  bool deterministic;   ///< Whether a head's result must not depend on the other heads of the call.
+  float softcap;        ///< 0 for none.
+  const float* alibi_slopes;  ///< For each query head of the call. May be null.
+  const float* sinks;         ///< The same.
   TensorView q, k, v, out;
-  float* lse;  ///< [batch, heads, queries]: natural log-sum-exp; -inf for a query with no key.
+  float* lse;  ///< [batch, heads, queries]: natural log-sum-exp; -inf for a query with no score.
+
+  /// Whether it takes the general variant of a kernel, in which these are run-time branches.
+  [[nodiscard]] bool is_general() const {
+    return softcap > 0 || alibi_slopes != nullptr || dropout.seed != nullptr;
+  }
 
   /// Where a query head's values start in an array shaped like `lse`.
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int64_t first_row(int sample, int head) const {
@@ -67,7 +77,8 @@ struct alignas(8) RowStatistics {
 
 struct GradientParams {
   TensorView grad_out, grad_q, grad_k, grad_v;
-  RowStatistics* statistics;  ///< Workspace of [batch, heads, queries].
+  float*
+      sink_shares;  ///< Like `lse`: each query's term of its sink's gradient, if there are sinks.
 };
 
 }  // namespace seqweave::kernels

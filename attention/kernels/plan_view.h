@@ -65,6 +65,7 @@ struct ListEntry {
 
 /// Without a layout `items` is null: the items own consecutive slots and stream all in their reach.
 struct PlanView {
+  int owned_slots;  ///< By each item.
   const WorkItem* items;
   const SlotId* owned;
   const Interval* lists;  ///< Ranges of `segments`.

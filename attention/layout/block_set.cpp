@@ -5,6 +5,7 @@
 namespace seqweave::layout {
 
 Interval Folding::clip(Interval folded, Interval blocks) const {
+  if (period_ == 1) return folded.intersect(blocks);
   const int remainder = folded.begin / pitch_;
   const auto first_from = [&](int block) {
     return remainder * pitch_ +
@@ -23,6 +24,10 @@ void BlockSetBuilder::add(int64_t first, int64_t end, int64_t stride) {
   if (first < 0) first += (stride - 1 - first) / stride * stride;
   end = std::min<int64_t>(end, folding_.blocks());
   const int64_t period = folding_.period();
+  if (period == 1 && stride == 1) {
+    if (first < end) pending_.push_back({static_cast<int>(first), static_cast<int>(end)});
+    return;
+  }
   // A stride that divides the period gives one interval per remainder; any other, single blocks.
   const bool folds = period % stride == 0;
   const int64_t starts_end = folds ? std::min(end, first + period) : end;

@@ -24,9 +24,13 @@ class Folding {
   /// Folded indices lie below this. An unused one follows each remainder, so no interval spans two.
   [[nodiscard]] int extent() const { return period_ * pitch_; }
 
-  [[nodiscard]] int fold(int block) const { return block % period_ * pitch_ + block / period_; }
+  [[nodiscard]] int fold(int block) const {
+    return period_ == 1 ? block : block % period_ * pitch_ + block / period_;
+  }
   /// At least `blocks()` for an unused index.
-  [[nodiscard]] int unfold(int index) const { return index % pitch_ * period_ + index / pitch_; }
+  [[nodiscard]] int unfold(int index) const {
+    return period_ == 1 ? index : index % pitch_ * period_ + index / pitch_;
+  }
 
   /// The part of a folded interval whose blocks lie in `blocks`.
   [[nodiscard]] Interval clip(Interval folded, Interval blocks) const;
@@ -46,6 +50,16 @@ void for_each_interval(BlockSet set, const Visit& visit) {
 }
 
 int64_t count_blocks(BlockSet set);
+
+/// Many sets in one array.
+struct BlockSets {
+  std::vector<int32_t> ends;
+  std::vector<size_t> offsets;  ///< One more than there are sets.
+
+  BlockSet operator[](size_t n) const {
+    return BlockSet(ends).subspan(offsets[n], offsets[n + 1] - offsets[n]);
+  }
+};
 
 /// Collects blocks in any order, with repeats.
 class BlockSetBuilder {

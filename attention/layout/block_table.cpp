@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
+#include <numeric>
+#include <utility>
 
 #include "support/check.h"
 #include "support/hash.h"
@@ -126,9 +128,11 @@ double BlockTable::density() const {
 
 // A column's intervals begin and end where a row differs from the one before it in folded order.
 // So the time follows the number of intervals, not of blocks.
-std::vector<std::vector<int32_t>> BlockTable::columns(int pattern) const {
+BlockSets BlockTable::columns(int pattern) const {
   const Folding folding = shape_.folding();
-  std::vector<std::vector<int32_t>> columns(folding.blocks());
+  BlockSets columns;
+  columns.offsets.resize(folding.blocks() + 1);
+  std::vector<std::pair<int32_t, int32_t>> ends;  // With their columns, in the order of the rows.
   std::vector<int32_t> changed;
   BlockSet previous;
   for (int index = 0; index < folding.extent(); ++index) {
@@ -138,11 +142,16 @@ std::vector<std::vector<int32_t>> BlockTable::columns(int pattern) const {
     std::ranges::set_symmetric_difference(previous, current, std::back_inserter(changed));
     for_each_interval(changed, [&](Interval interval) {
       for (int n = interval.begin; n < interval.end; ++n) {
-        columns[folding.unfold(n)].push_back(index);
+        ++columns.offsets[ends.emplace_back(folding.unfold(n), index).first];
       }
     });
     previous = current;
   }
+  // A counting sort: each offset runs back from its column's end to its beginning.
+  std::partial_sum(columns.offsets.begin(), columns.offsets.end(), columns.offsets.begin());
+  columns.ends.resize(ends.size());
+  for (auto end = ends.rbegin(); end != ends.rend(); ++end)
+    columns.ends[--columns.offsets[end->first]] = end->second;
   return columns;
 }
 

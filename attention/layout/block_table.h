@@ -49,7 +49,7 @@ class BlockTable {
   [[nodiscard]] double density() const;
 
   /// For each column of a pattern, the rows that hold it.
-  [[nodiscard]] std::vector<std::vector<int32_t>> columns(int pattern) const;
+  [[nodiscard]] BlockSets columns(int pattern) const;
 
   /// Calls `visit(column)` for each block of a row.
   template <class Visit>

@@ -2,31 +2,17 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <map>
-#include <tuple>
 #include <utility>
+
+#include "attention/layout/grouping.h"
 
 namespace seqweave::layout {
 namespace {
 
 using kernels::kSlotTokens;
-
-using kernels::Side;
-using kernels::SlotId;
 using kernels::Tokens;
 using kernels::WorkItem;
-
-/// The patterns of the query heads that an item serves.
-using Patterns = std::vector<int>;
-using Slots = std::vector<SlotId>;
-
-/// Streamed blocks that the same owned slots see.
-struct Piece {
-  int run;
-  Interval folded;
-  uint32_t owners;
-};
 
 struct CostedItem {
   WorkItem item;
@@ -70,11 +56,8 @@ void sort_tail(std::vector<CostedItem>& items) {
 class Planner {
  public:
   Planner(const BlockTable& table, const PlanRequest& request)
-      : table_(table),
-        request_(request),
-        folding_(table.shape().folding()),
-        owned_(request.side == Side::kQueries ? request.queries : request.keys),
-        streamed_(request.side == Side::kQueries ? request.keys : request.queries) {
+      : table_(table), request_(request), folding_(table.shape().folding()) {
+    plan_.owned_slots = request.shape.owned_slots;
     plan_.block_slots = table.shape().block / kSlotTokens;
   }
 
@@ -106,100 +89,6 @@ class Planner {
     return patterns;
   }
 
-  [[nodiscard]] int block_of(SlotId slot) const { return slot.index / plan_.block_slots; }
-
-  /// The streamed blocks that the layout pairs with an owned slot.
-  BlockSet partners(int pattern, SlotId slot) {
-    if (request_.side == Side::kQueries) return table_.row(pattern, block_of(slot));
-    const auto [found, is_new] = columns_.try_emplace(pattern);
-    if (is_new) found->second = table_.columns(pattern);
-    return found->second[block_of(slot)];
-  }
-
-  /// The union of the lists of `group`, as far as it is held and in reach.
-  std::vector<Piece> merge_lists(int pattern, std::span<const SlotId> group) {
-    toggles_.clear();
-    Interval positions{0, 0};
-    for (size_t n = 0; n < group.size();) {
-      const SlotId first = group[n];
-      uint32_t owners = 0;
-      for (; n < group.size() && block_of(group[n]) == block_of(first); ++n) {
-        owners |= 1U << n;
-        positions = positions.hull(owned_.held(group[n]));
-      }
-      for (const int32_t end : partners(pattern, first)) toggles_.emplace_back(end, owners);
-    }
-    std::ranges::sort(toggles_, {}, &Toggle::first);
-
-    const Interval reach = request_.band.reach(request_.side, positions);
-    std::vector<Piece> pieces;
-    for (int run = 0; run < streamed_.num_runs; ++run) {
-      const Interval blocks =
-          streamed_.positions[run].intersect(reach).in_units(table_.shape().block);
-      uint32_t owners = 0;
-      for (size_t n = 0; n + 1 < toggles_.size(); ++n) {
-        owners ^= toggles_[n].second;
-        if (owners == 0 || toggles_[n].first == toggles_[n + 1].first) continue;
-        const Interval folded = folding_.clip({toggles_[n].first, toggles_[n + 1].first}, blocks);
-        if (folded.size() > 0) pieces.push_back({run, folded, owners});
-      }
-    }
-    return pieces;
-  }
-
-  template <class Visit>
-  void for_each_group(const Slots& order, const Visit& visit) const {
-    const auto size = static_cast<size_t>(request_.shape.owned_slots);
-    for (size_t first = 0; first < order.size(); first += size) {
-      visit(std::span(order).subspan(first, std::min(size, order.size() - first)));
-    }
-  }
-
-  int64_t streamed_blocks(const Patterns& patterns, const Slots& order) {
-    int64_t blocks = 0;
-    for_each_group(order, [&](std::span<const SlotId> group) {
-      for (const int pattern : patterns) {
-        for (const Piece& piece : merge_lists(pattern, group)) blocks += piece.folded.size();
-      }
-    });
-    return blocks;
-  }
-
-  /// Global rows or columns first: those whose lists are several times the geometric mean.
-  Slots long_lists_first(const Patterns& patterns, Slots order) {
-    const auto log_length = [&](SlotId slot) {
-      int64_t blocks = 1;
-      for (const int pattern : patterns) blocks += count_blocks(partners(pattern, slot));
-      return std::log2(static_cast<double>(blocks));
-    };
-    double sum = 0;
-    for (const SlotId slot : order) sum += log_length(slot);
-    const double threshold = sum / static_cast<double>(order.size()) + 2;
-    std::ranges::stable_partition(order, [&](SlotId slot) { return log_length(slot) > threshold; });
-    return order;
-  }
-
-  /// Neighbours in the order share an item, which streams the union of their lists. Of the order
-  /// that suits bands with global blocks and the one that suits strides, it keeps the one that
-  /// streams less.
-  Slots cheapest_order(Patterns patterns) {
-    std::ranges::sort(patterns);
-    patterns.erase(std::ranges::unique(patterns).begin(), patterns.end());
-
-    const Interval everywhere{0, kernels::kMaxSequenceLength};
-    Slots natural(owned_.num_slots(everywhere));
-    for (size_t n = 0; n < natural.size(); ++n) {
-      natural[n] = owned_.nth_slot(static_cast<int>(n), everywhere);
-    }
-    Slots by_length = long_lists_first(patterns, natural);
-    if (folding_.period() == 1) return by_length;
-    Slots folded = std::move(natural);
-    std::ranges::stable_sort(folded, {},
-                             [&](SlotId slot) { return folding_.fold(block_of(slot)); });
-    return streamed_blocks(patterns, folded) < streamed_blocks(patterns, by_length) ? folded
-                                                                                    : by_length;
-  }
-
   /// Folding cuts a range of blocks into one piece per remainder. This takes the longest such range
   /// out of `pieces`, which have the same run and owners, so that it can be streamed in order: TMA
   /// then moves larger boxes, and items that run together meet in L2.
@@ -223,35 +112,37 @@ class Planner {
       for (const Interval outside :
            {Interval{0, range.begin}, Interval{range.end, folding_.blocks()}}) {
         const Interval folded = folding_.clip(piece.folded, outside);
-        if (folded.size() > 0) rest.push_back({piece.run, folded, piece.owners});
+        if (folded.size() > 0) rest.push_back({piece.run, folded, piece.owners, piece.num_owners});
       }
     }
     pieces = std::move(rest);
     return range;
   }
 
-  Interval append_list(int pattern, std::span<const SlotId> group) {
-    std::vector<Piece> pieces = merge_lists(pattern, group);
+  Interval append_list(std::vector<Piece>& pieces) {
     // What every owned slot sees comes first and needs no mask. Like owners stay together, so that
     // the other warps can skip those steps.
-    const auto kind = [](const Piece& piece) {
-      return std::tuple(-std::popcount(piece.owners), piece.owners, piece.run);
-    };
-    std::ranges::stable_sort(pieces, {}, kind);
+    std::ranges::sort(pieces, [&](const Piece& a, const Piece& b) {
+      if (a.owners == b.owners)
+        return std::pair(a.run, a.folded.begin) < std::pair(b.run, b.folded.begin);
+      return std::pair(b.num_owners, a.owners) < std::pair(a.num_owners, b.owners);
+    });
     const auto begin = static_cast<int>(plan_.segments.size());
     int slots = 0;
-    std::vector<Piece> alike;
+
     for (auto first = pieces.begin(); first != pieces.end();) {
       const auto append = [&](int first_block, int blocks, int stride) {
         if (blocks == 0) return;
         slots += blocks * plan_.block_slots;
         plan_.segments.push_back({first->run, first_block, stride, slots, first->owners});
       };
-      const auto end = std::ranges::upper_bound(first, pieces.end(), kind(*first), {}, kind);
-      alike.assign(first, end);
-      const Interval range = take_range(alike);
+      const auto end = std::find_if(first, pieces.end(), [&](const Piece& piece) {
+        return piece.owners != first->owners || piece.run != first->run;
+      });
+      alike_.assign(first, end);
+      const Interval range = take_range(alike_);
       append(range.begin, range.size(), 1);
-      for (const Piece& piece : alike) {
+      for (const Piece& piece : alike_) {
         append(folding_.unfold(piece.folded.begin), piece.folded.size(), folding_.period());
       }
       first = end;
@@ -262,7 +153,8 @@ class Planner {
   /// The items of one head, longest first. Heads with the same patterns share them.
   std::vector<CostedItem> make_items(const Patterns& patterns) {
     std::vector<CostedItem> items;
-    for_each_group(cheapest_order(patterns), [&](std::span<const SlotId> group) {
+    Grouping grouping(table_, request_, patterns);
+    for_each_group(grouping.order(), request_.shape.owned_slots, [&](Group group) {
       CostedItem costed{.item = {.head = 0,
                                  .first_owned = static_cast<int>(plan_.owned.size()),
                                  .first_list = static_cast<int>(plan_.lists.size())},
@@ -272,28 +164,23 @@ class Planner {
                          {kernels::kNoRun, 0});
       for (size_t n = 0; n < patterns.size(); ++n) {
         const bool repeats = n > 0 && patterns[n] == patterns[n - 1];
-        const Interval list = repeats ? plan_.lists.back() : append_list(patterns[n], group);
+        const Interval list =
+            repeats ? plan_.lists.back() : append_list(grouping.merge_lists(patterns[n], group));
         plan_.lists.push_back(list);
         if (list.size() > 0) costed.streamed_slots += plan_.segments[list.end - 1].end;
       }
       items.push_back(costed);
     });
-    columns_.clear();
+
     if (request_.shape.may_split) items = split_long(items);
     std::ranges::stable_sort(items, std::greater{}, &CostedItem::streamed_slots);
     return items;
   }
 
-  /// A folded index at which these owners' lists begin or end.
-  using Toggle = std::pair<int32_t, uint32_t>;
-
   const BlockTable& table_;
   const PlanRequest& request_;
   Folding folding_;
-  const Tokens& owned_;
-  const Tokens& streamed_;
-  std::map<int, std::vector<std::vector<int32_t>>> columns_;
-  std::vector<Toggle> toggles_;
+  std::vector<Piece> alike_;
   TilePlan plan_;
 };
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "attention/kernels/plan_view.h"
+#include "attention/kernels/params.h"
 #include "attention/layout/block_table.h"
 
 namespace seqweave::layout {
@@ -22,6 +22,11 @@ struct PlanRequest {
   kernels::Tokens queries;
   kernels::Tokens keys;
   kernels::Band band;
+
+  static PlanRequest of(const kernels::AttentionParams& params, kernels::Side side,
+                        ItemShape shape) {
+    return {side, shape, params.heads, params.mask.queries, params.mask.keys, params.mask.band};
+  }
 };
 
 /// Every held slot of every head on the owned side belongs to one item, or to its parts. An item's
@@ -32,15 +37,16 @@ struct TilePlan {
   std::vector<kernels::SlotId> owned;
   std::vector<Interval> lists;
   std::vector<kernels::Segment> segments;
+  int owned_slots = 0;
   int block_slots = 0;
   int num_partials = 0;
 
   /// The view of the arrays that `place(array)` returns for each of these: a copy on a device, say.
   template <class Place>
   [[nodiscard]] kernels::PlanView view(const Place& place) const {
-    return {
-        place(items), place(owned), place(lists), place(segments), static_cast<int>(items.size()),
-        block_slots,  num_partials};
+    return {owned_slots,  place(items),    place(owned),
+            place(lists), place(segments), static_cast<int>(items.size()),
+            block_slots,  num_partials};
   }
 };
 

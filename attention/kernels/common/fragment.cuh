@@ -26,8 +26,17 @@ struct Fragment {
   /// Which of the lane's two rows element `i` lies in.
   __device__ static constexpr int half(int i) { return i >> 1 & 1; }
   __device__ static int row(int half) { return half * 8 + lane() / 4; }
-  __device__ static int column(int i) { return (i >> 2) * 8 + lane() % 4 * 2 + (i & 1); }
+  /// How far element `i` lies to the right of element 0.
+  __device__ static constexpr int column_offset(int i) { return (i >> 2) * 8 + (i & 1); }
+  __device__ static int column(int i) { return lane() % 4 * 2 + column_offset(i); }
 };
+
+/// Calls `visit(m, half)` for each of a lane's rows in kRows fragments.
+template <int kRows, class Visit>
+__device__ __forceinline__ void for_each_row(Visit visit) {
+#pragma unroll
+  for (int row = 0; row < 2 * kRows; ++row) visit(row / 2, row % 2);
+}
 
 /// A warp's matrix of kRows x kColumns fragments.
 template <int kRows, int kColumns>
@@ -47,6 +56,14 @@ struct RegisterTile {
     x[1] += weight[0] * term.y;
     x[2] += weight[1] * term.z;
     x[3] += weight[1] * term.w;
+  }
+
+  __device__ __forceinline__ void scale(float factor) {
+    for_each([&](float& value, int, int, int) { value *= factor; });
+  }
+
+  __device__ __forceinline__ void scale_rows(const float (&factor)[kRows][2]) {
+    for_each([&](float& value, int m, int, int i) { value *= factor[m][Fragment::half(i)]; });
   }
 
   /// Calls `visit(value, m, n, i)` for element i of each fragment (m, n).
@@ -73,6 +90,9 @@ struct Weights {
       if (i % 2 == 1) at[m][n][i / 2] = ptx::pack<Element>(tile.at[m][n].x[i - 1], value);
     });
   }
+
+  /// The k-th 16 of the depth, for a warp that has one row of fragments.
+  __device__ __forceinline__ auto& operator()(int k) const { return at[0][k]; }
 };
 
 /// Writes a warp's row of fragments to the first `width` columns of a slot. It passes through 16

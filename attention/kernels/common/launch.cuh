@@ -13,6 +13,12 @@ cudaError_t with_element(const AttentionParams& params, Launch launch) {
   return params.dtype == DataType::kFloat16 ? launch(__half{}) : launch(__nv_bfloat16{});
 }
 
+/// Returns `launch(std::bool_constant<flag>{})`.
+template <class Launch>
+cudaError_t with_constant(bool flag, Launch launch) {
+  return flag ? launch(std::true_type{}) : launch(std::false_type{});
+}
+
 template <class Shared>
 __device__ __forceinline__ Shared& shared_memory() {
   extern __shared__ __align__(1024) unsigned char bytes[];

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "attention/kernels/common/fragment.cuh"
 #include "attention/kernels/common/schedule.cuh"
+#include "attention/kernels/common/softmax.cuh"
 
 namespace seqweave::kernels {
 
@@ -25,6 +25,7 @@ struct StreamedSlotOf {
 template <Side kSide, int kCount>
 struct OwnedSlots {
   Slot slots[kCount];
+  int numbers[kCount];  ///< By `Tokens::slot_number`; -1 for a slot that holds nothing.
   uint32_t unpadded_rows[kCount];
   Interval any_row_reach[kCount];
   Interval every_row_reach[kCount];
@@ -33,9 +34,8 @@ struct OwnedSlots {
   __device__ __forceinline__ void describe(const Mask& mask, const PlanView& plan,
                                            const Assignment& item, int index) {
     const Tokens& tokens = mask.tokens(kSide);
-    const SlotId id = plan.items != nullptr
-                          ? plan.owned[item.first_owned + index]
-                          : tokens.nth_slot(item.first_owned + index, {0, kMaxSequenceLength});
+    const SlotId id = plan.items != nullptr ? plan.owned[item.first_owned + index]
+                                            : tokens.nth_slot(item.first_owned + index);
     const Slot slot = tokens.slot(id);
     const uint32_t rows = mask.unpadded(kSide, item.sample, slot).rows;
     Interval first{0, 0};
@@ -45,6 +45,7 @@ struct OwnedSlots {
       last = mask.reach(kSide, item.sample, slot.position + 31 - __clz(rows));
     }
     slots[index] = slot;
+    numbers[index] = slot.rows != 0 ? tokens.slot_number(id) : -1;
     unpadded_rows[index] = rows;
     any_row_reach[index] = {first.begin, last.end};
     every_row_reach[index] = rows == kWholeSlot ? Interval{last.begin, first.end} : Interval{0, 0};
@@ -92,6 +93,16 @@ struct OwnedSlots {
     return is_real(index, half) ? slots[index].token + Fragment::row(half) : -1;
   }
 
+  /// Writes the log-sum-exp of a warp's queries, which are the slots from `first` on.
+  template <int kRows>
+  __device__ __forceinline__ void store(const LogSumExp<kRows>& lse, int first,
+                                        float* of_head) const {
+    for_each_row<kRows>([&](int m, int half) {
+      const int query = token(first + m, half);
+      if (query >= 0 && lane() % 4 == 0) of_head[query] = lse.at[m][half];
+    });
+  }
+
   /// Overwrites with -inf the scores that the mask hides, for the slots from `first` on.
   template <int kRows, int kColumns, class Streamed>
   __device__ __forceinline__ void hide(RegisterTile<kRows, kColumns>& scores, const Mask& mask,
@@ -107,7 +118,7 @@ struct OwnedSlots {
           const uint32_t seen = visible_columns(step[n], first + m, reach) >> Fragment::column(0);
 #pragma unroll
           for (int i = 0; i < Fragment::kSize; ++i) {
-            const uint32_t bit = 1U << (i / 4 * 8 + i % 2);
+            const uint32_t bit = 1U << Fragment::column_offset(i);
             if (Fragment::half(i) == half && (seen & bit) == 0) scores.at[m][n].x[i] = -INFINITY;
           }
         }

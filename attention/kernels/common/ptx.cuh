@@ -39,4 +39,17 @@ __device__ __forceinline__ float exp2(float x) {
   return y;
 }
 
+/// Does nothing, but ptxas cannot put off computing `x` past it. Arithmetic never gives this NaN.
+__device__ __forceinline__ void use(float x) {
+  asm volatile("{ .reg .pred never; setp.eq.b32 never, %0, -1; @never nanosleep.u32 0; }" ::"r"(
+      __float_as_uint(x)));
+}
+
+/// Its relative error, 2^-11, is that of rounding to float16.
+__device__ __forceinline__ float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 }  // namespace seqweave::kernels::ptx

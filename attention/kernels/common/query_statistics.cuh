@@ -7,10 +7,11 @@ namespace seqweave::kernels {
 constexpr int kLanesPerRow = 8;
 
 /// The statistics of a query, computed by `kLanesPerRow` neighbouring lanes. All of a warp must
-/// call it; lanes with no query pass a negative token, and get zeros.
+/// call it; lanes with no query pass a negative token, and get zeros. It also writes the query's
+/// share of the sink's gradient.
 template <class Element>
 __device__ __forceinline__ RowStatistics query_statistics(const AttentionParams& params,
-                                                          const TensorView& grad_out, int sample,
+                                                          const GradientParams& grads, int sample,
                                                           int head, int token) {
   struct alignas(16) Vector {
     Element x[kVectorElements];
@@ -23,7 +24,7 @@ __device__ __forceinline__ RowStatistics query_statistics(const AttentionParams&
   float dot = 0;
   for (int n = lane() % kLanesPerRow; n * kVectorElements < width; n += kLanesPerRow) {
     const Vector out = vectors(params.out)[n];
-    const Vector grad = vectors(grad_out)[n];
+    const Vector grad = vectors(grads.grad_out)[n];
 #pragma unroll
     for (int i = 0; i < kVectorElements; ++i) {
       dot += static_cast<float>(out.x[i]) * static_cast<float>(grad.x[i]);
@@ -33,9 +34,14 @@ __device__ __forceinline__ RowStatistics query_statistics(const AttentionParams&
   for (int distance = 1; distance < kLanesPerRow; distance *= 2) {
     dot += __shfl_xor_sync(ptx::kAllLanes, dot, distance);
   }
-  const float lse = token >= 0 ? params.lse[params.first_row(sample, head) + token] : 0;
+  if (token < 0) return {0, 0};
+  const int64_t row = params.first_row(sample, head) + token;
   // All scores of a query with no key are -inf, and -inf minus -inf would give NaN.
-  return {lse == -INFINITY ? 0 : lse * kLog2E, dot};
+  const float lse = params.lse[row] == -INFINITY ? 0 : params.lse[row];
+  if (params.sinks != nullptr && lane() % kLanesPerRow == 0) {
+    grads.sink_shares[row] = -__expf(params.sinks[head] - lse) * dot;
+  }
+  return {lse * kLog2E, dot};
 }
 
 }  // namespace seqweave::kernels

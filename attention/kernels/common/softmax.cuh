@@ -8,99 +8,133 @@ namespace seqweave::kernels {
 
 constexpr float kLog2E = 1.4426950408889634F;
 
-/// The running maximum and sum of each of a lane's rows.
+/// The natural log-sum-exp of each of a lane's rows.
+template <int kRows>
+struct LogSumExp {
+  float at[kRows][2];
+
+  /// Lets one more score, which has no value, into a finished softmax.
+  template <int kColumns>
+  __device__ __forceinline__ void add_sink(float sink, RegisterTile<kRows, kColumns>& out) {
+    if (sink == -INFINITY) return;
+    float factor[kRows][2];
+    for_each_row<kRows>([&](int m, int half) {
+      const float max = fmaxf(at[m][half], sink);
+      const float keys = __expf(at[m][half] - max);
+      const float sum = keys + __expf(sink - max);
+      factor[m][half] = __fdividef(keys, sum);
+      at[m][half] = max + __logf(sum);
+    });
+    out.scale_rows(factor);
+  }
+};
+
+/// The running shift and sum of each of a lane's rows. A shift moves, to the row's maximum, only
+/// when a score passes it by a margin, so most steps need no exchange between lanes and no
+/// correction.
 template <int kRows>
 class OnlineSoftmax {
  public:
   __device__ __forceinline__ explicit OnlineSoftmax(float scale) : scale_base2_(scale * kLog2E) {
-    for_each_row([&](int m, int half) {
-      max_[m][half] = -INFINITY;
-      sum_[m][half] = 0;
-    });
+    for_each_row<kRows>([&](int m, int half) { rows_[m][half] = {-INFINITY, 0}; });
   }
 
-  /// What earlier steps' results must be multiplied by, now that the maxima are higher.
+  /// What earlier steps' results must be multiplied by, now that shifts have moved.
   struct Correction {
     float factor[kRows][2];
-    bool is_needed;  ///< Late in a long list most steps raise no maximum.
+    bool is_needed;
 
     template <int kColumns>
     __device__ __forceinline__ void apply(RegisterTile<kRows, kColumns>& out) const {
-      if (!is_needed) return;
-      out.for_each([&](float& value, int m, int, int i) { value *= factor[m][Fragment::half(i)]; });
+      if (is_needed) out.scale_rows(factor);
     }
   };
 
   /// Turns a step's scores into unnormalised weights.
   template <int kColumns>
   __device__ __forceinline__ Correction step(RegisterTile<kRows, kColumns>& scores) {
-    float old_max[kRows][2];
-    for_each_row([&](int m, int half) { old_max[m][half] = max_[m][half]; });
-    scores.for_each([&](float& score, int m, int, int i) {
-      max_[m][Fragment::half(i)] = fmaxf(max_[m][Fragment::half(i)], score);
+    // Two chains for each row, because a maximum takes several cycles.
+    float chains[kRows][2][2];
+    scores.for_each([&](float& score, int m, int n, int i) {
+      float& chain = chains[m][Fragment::half(i)][i % 2];
+      chain = n == 0 && i < 4 ? score : fmaxf(chain, score);
+    });
+    float top[kRows][2];
+    bool any_passes = false;
+    for_each_row<kRows>([&](int m, int half) {
+      top[m][half] = fmaxf(chains[m][half][0], chains[m][half][1]);
+      any_passes |= passes(rows_[m][half], top[m][half]);
     });
     Correction correction;
-    bool raised = false;
+    correction.is_needed = __any_sync(ptx::kAllLanes, any_passes);
+    if (correction.is_needed) {
+      for_each_row<kRows>([&](int m, int half) {
+        correction.factor[m][half] = raise(rows_[m][half], top[m][half]);
+      });
+    }
     float shift[kRows][2];
-    for_each_row([&](int m, int half) {
-      float& max = max_[m][half];
-      max = fmaxf(max, __shfl_xor_sync(ptx::kAllLanes, max, 1));
-      max = fmaxf(max, __shfl_xor_sync(ptx::kAllLanes, max, 2));
-      raised |= max != old_max[m][half];
-      shift[m][half] = base2_shift(max);
-      correction.factor[m][half] =
-          ptx::exp2(__fmul_rn(old_max[m][half], scale_base2_) - shift[m][half]);
-      sum_[m][half] *= correction.factor[m][half];
-    });
-    correction.is_needed = __any_sync(ptx::kAllLanes, raised);
+    for_each_row<kRows>(
+        [&](int m, int half) { shift[m][half] = finite(rows_[m][half].shift_base2); });
     scores.for_each([&](float& score, int m, int, int i) {
       score = ptx::exp2(fmaf(score, scale_base2_, -shift[m][Fragment::half(i)]));
-      sum_[m][Fragment::half(i)] += score;
+      rows_[m][Fragment::half(i)].sum += score;
     });
     return correction;
   }
 
-  /// Normalises `out`, times `gain`, and calls `report(m, half, log_sum_exp)` for each row. A row
-  /// that saw no key gives zeros and -inf.
-  template <int kOutColumns, class Report>
-  __device__ __forceinline__ void finish(RegisterTile<kRows, kOutColumns>& out, float gain,
-                                         Report report) {
+  /// Makes the compiler finish the last step here, where its sums hide behind its exponentials.
+  __device__ __forceinline__ void settle() const {
+    for_each_row<kRows>([&](int m, int half) { ptx::use(rows_[m][half].sum); });
+  }
+
+  /// Normalises `out`, times `gain`. A row that saw no key gives zeros and -inf.
+  template <int kColumns>
+  __device__ __forceinline__ LogSumExp<kRows> finish(RegisterTile<kRows, kColumns>& out,
+                                                     float gain) {
+    LogSumExp<kRows> lse;
     float factor[kRows][2];
-    for_each_row([&](int m, int half) {
-      float sum = sum_[m][half];
+    for_each_row<kRows>([&](int m, int half) {
+      float sum = rows_[m][half].sum;
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, 1);
       sum += __shfl_xor_sync(ptx::kAllLanes, sum, 2);
       factor[m][half] = sum == 0 ? 0 : __fdividef(gain, sum);
-      report(m, half, (base2_shift(max_[m][half]) + __log2f(sum)) * (1 / kLog2E));
+      lse.at[m][half] = (rows_[m][half].shift_base2 + __log2f(sum)) * (1 / kLog2E);
     });
-    out.for_each([&](float& value, int m, int, int i) { value *= factor[m][Fragment::half(i)]; });
+    out.scale_rows(factor);
+    return lse;
   }
 
  private:
-  template <class Visit>
-  __device__ __forceinline__ static void for_each_row(Visit visit) {
-#pragma unroll
-    for (int row = 0; row < 2 * kRows; ++row) visit(row / 2, row % 2);
+  // Weights then reach 2^4, which float16 holds. A score that outweighs all the earlier ones passes
+  // the margin, and so gets a weight of exactly 1.
+  static constexpr float kMarginBase2 = 4;
+
+  struct Row {
+    float shift_base2;  ///< -inf until the row has seen a key.
+    float sum;          ///< Of this lane's columns only.
+  };
+
+  /// For subtracting from a row that is masked so far, where -inf minus -inf would give NaN.
+  __device__ __forceinline__ static float finite(float shift) {
+    return shift == -INFINITY ? 0 : shift;
   }
 
-  // Zero for a row that is masked so far, where -inf minus -inf would give NaN.
-  __device__ __forceinline__ float base2_shift(float max) const {
-    return max == -INFINITY ? 0 : __fmul_rn(max, scale_base2_);
+  __device__ __forceinline__ bool passes(const Row& row, float score) const {
+    return fmaf(score, scale_base2_, -kMarginBase2) > row.shift_base2;
+  }
+
+  /// Returns the row's correction. No other row has a say, so none can change this one's bits.
+  __device__ __forceinline__ float raise(Row& row, float top) const {
+    top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, 1));
+    top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, 2));
+    const float shift = passes(row, top) ? __fmul_rn(top, scale_base2_) : row.shift_base2;
+    const float factor = ptx::exp2(row.shift_base2 - finite(shift));
+    row = {shift, row.sum * factor};
+    return factor;
   }
 
   float scale_base2_;
-  float max_[kRows][2];
-  float sum_[kRows][2];  // This lane's columns only, until `finish`.
+  Row rows_[kRows][2];
 };
-
-/// The softmax weight of a score, from its row's statistics.
-__device__ __forceinline__ float softmax_weight(float score, float scale, float lse_base2) {
-  return ptx::exp2(fmaf(score, scale * kLog2E, -lse_base2));
-}
-
-/// The gradient of a scaled score, from that of its weight.
-__device__ __forceinline__ float score_gradient(float weight, float grad, float out_dot_grad) {
-  return weight * (grad - out_dot_grad);
-}
 
 }  // namespace seqweave::kernels

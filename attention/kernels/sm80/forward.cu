@@ -1,14 +1,13 @@
 // out = softmax(q k') v. A block owns queries and streams keys and values.
-#include "attention/kernels/common/softmax.cuh"
 #include "attention/kernels/sm80/variant.cuh"
 #include "attention/kernels/sm80/walk.cuh"
 
 namespace seqweave::kernels::sm80 {
 namespace {
 
-template <int kDim>
+template <class V>
 struct ForwardShared {
-  using Walker = Walk<Pass::kForward, kDim>;
+  using Walker = Walk<Pass::kForward, V>;
   typename Walker::OwnedTile q;
   typename Walker::StreamedTile k[2], v[2];
   typename Walker::Shared walk;
@@ -18,42 +17,32 @@ template <class V>
 __global__ __launch_bounds__(kThreads) void forward_kernel(
     const __grid_constant__ AttentionParams params, const __grid_constant__ Schedule schedule) {
   using Element = typename V::Element;
-  using Walker = typename ForwardShared<V::kDim>::Walker;
+  using Walker = typename ForwardShared<V>::Walker;
   constexpr int kRows = Walker::kWarpSlots;
-  auto& shared = shared_memory<ForwardShared<V::kDim>>();
+  auto& shared = shared_memory<ForwardShared<V>>();
 
   Walker walk(params, schedule, shared.walk);
   walk.load_owned(shared.q, params.q);
   const int kv_head = params.heads.kv_head(walk.head());
 
   RegisterTile<kRows, V::kDim / 16> out;
-  OnlineSoftmax<kRows> softmax(params.scale);
+  OnlineSoftmax<kRows> softmax(softmax_scale<V::kGeneral>(params));
   walk.run(
       [&](const StreamedSlot* step, int stage, int) {
         walk.load_streamed(step, kv_head, shared.k[stage], params.k, shared.v[stage], params.v);
       },
       [&](const StreamedSlot* step, int stage, int head) {
-        typename Walker::Kept kept{};
-        if constexpr (V::kDropout) kept = walk.draw_dropout(step, head);
+        const auto part = walk.warp_part(step, head);
         typename Walker::Scores scores;
         add_scores<Element>(scores, shared.q, shared.k[stage]);
-        walk.mask(scores, step);
-        softmax.step(scores).apply(out);
-        if constexpr (V::kDropout) {
-          scores.for_each([&](float& weight, int m, int n, int i) {
-            if (!kept(m, n, i)) weight = 0;
-          });
-        }
+        part.weigh(scores, softmax).apply(out);
         add_weighted(out, Weights<Element, kRows, Walker::kStepSlots>(scores), shared.v[stage]);
       });
 
-  float* lse = params.lse + walk.row_offset(walk.head());
-  softmax.finish(out, V::kDropout ? params.dropout.keep_scale : 1,
-                 [&](int m, int half, float log_sum_exp) {
-                   const int token = walk.owned_token(m, half);
-                   if (token >= 0 && lane() % 4 == 0) lse[token] = log_sum_exp;
-                 });
-  walk.template store_owned<Element>(out, shared.q, params.out);
+  LogSumExp<kRows> lse = softmax.finish(out, params.dropout.keep_scale);
+  if (params.sinks != nullptr) lse.add_sink(params.sinks[walk.head()], out);
+  walk.store(lse);
+  walk.store_owned(out, shared.q, params.out);
 }
 
 }  // namespace
@@ -61,9 +50,8 @@ __global__ __launch_bounds__(kThreads) void forward_kernel(
 cudaError_t forward(const AttentionParams& params, const PlanView& plan, cudaStream_t stream) {
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
-    using Shared = ForwardShared<V::kDim>;
-    const Schedule schedule =
-        Schedule::of(params, plan, Pass::kForward, Shared::Walker::kOwnedSlots);
+    using Shared = ForwardShared<V>;
+    const Schedule schedule = Schedule::of(params, plan, Pass::kForward);
     return launch(forward_kernel<V>, grid_for<Shared>(schedule), stream, params, schedule);
   });
 }

@@ -1,6 +1,5 @@
 // dv = p' dout and dk = ds' q. A block owns keys and streams the queries of every head that uses
 // them. Scores are computed transposed, keys as rows, so they feed both products from registers.
-#include "attention/kernels/common/softmax.cuh"
 #include "attention/kernels/sm80/variant.cuh"
 #include "attention/kernels/sm80/walk.cuh"
 
@@ -10,9 +9,9 @@ namespace {
 /// dk and dv of more columns do not fit the registers: a wider head is split over blocks.
 constexpr int kMaxColumns = 128;
 
-template <int kDim>
+template <class V>
 struct KeyValueGradientShared {
-  using Walker = Walk<Pass::kKeyValueGradient, kDim>;
+  using Walker = Walk<Pass::kKeyValueGradient, V>;
   typename Walker::OwnedTile k, v;
   typename Walker::StreamedTile q[2], grad_out[2];
   alignas(16) RowStatistics statistics[2][Walker::kStepSlots * kSlotTokens];
@@ -22,13 +21,13 @@ struct KeyValueGradientShared {
 template <class V>
 __global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
     const __grid_constant__ AttentionParams params, const __grid_constant__ GradientParams grads,
-    const __grid_constant__ Schedule schedule) {
+    const RowStatistics* const statistics, const __grid_constant__ Schedule schedule) {
   using Element = typename V::Element;
-  using Walker = typename KeyValueGradientShared<V::kDim>::Walker;
+  using Walker = typename KeyValueGradientShared<V>::Walker;
   using Rounded = Weights<Element, Walker::kWarpSlots, Walker::kStepSlots>;
   constexpr int kColumns = lesser(V::kDim, kMaxColumns);
   const int first_column = V::kDim > kColumns ? blockIdx.y * kColumns : 0;
-  auto& shared = shared_memory<KeyValueGradientShared<V::kDim>>();
+  auto& shared = shared_memory<KeyValueGradientShared<V>>();
 
   Walker walk(params, schedule, shared.walk);
   walk.load_owned(shared.k, params.k);
@@ -44,51 +43,42 @@ __global__ __launch_bounds__(kThreads) void key_value_gradient_kernel(
         const int row = threadIdx.x % kSlotTokens;
         ptx::copy_async<sizeof(RowStatistics)>(
             ptx::shared_address(&shared.statistics[stage][threadIdx.x]),
-            grads.statistics + walk.row_offset(head) + slot.token + row, slot.rows >> row & 1);
+            statistics + walk.row_offset(head) + slot.token + row, slot.rows >> row & 1);
       },
       [&](const StreamedSlot* step, int stage, int head) {
-        typename Walker::Kept kept{};
-        if constexpr (V::kDropout) kept = walk.draw_dropout(step, head);
-        typename Walker::Scores scores;
+        const auto part = walk.warp_part(step, head);
+        typename Walker::Scores scores, grad;
         add_scores<Element>(scores, shared.k, shared.q[stage]);
-        walk.mask(scores, step);
-        typename Walker::Scores grad;
-        add_scores<Element>(grad, shared.v, shared.grad_out[stage]);
-        grad.for_each([&](float& value, int m, int n, int i) {
-          const RowStatistics query =
-              shared.statistics[stage][n * kSlotTokens + Fragment::column(i)];
-          float& weight = scores.at[m][n].x[i];
-          weight = softmax_weight(weight, params.scale, query.lse_base2);
-          if constexpr (V::kDropout) value = kept(m, n, i) ? value * params.dropout.keep_scale : 0;
-          value = score_gradient(weight, value, query.out_dot_grad);
-          if (V::kDropout && !kept(m, n, i)) weight = 0;
-        });
+        part.differentiate(
+            scores, grad,
+            [&](int, int n, int i) {
+              return shared.statistics[stage][n * kSlotTokens + Fragment::column(i)];
+            },
+            [&] { add_scores<Element>(grad, shared.v, shared.grad_out[stage]); });
         const Rounded weights(scores);
         const Rounded grad_scores(grad);
         add_weighted(grad_v, weights, shared.grad_out[stage], first_column);
         add_weighted(grad_k, grad_scores, shared.q[stage], first_column);
       });
 
-  grad_k.for_each([&](float& value, int, int, int) { value *= params.scale; });
-  if constexpr (V::kDropout) {
-    grad_v.for_each([&](float& value, int, int, int) { value *= params.dropout.keep_scale; });
-  }
-  walk.template store_owned<Element>(grad_k, shared.k, grads.grad_k, first_column);
-  walk.template store_owned<Element>(grad_v, shared.v, grads.grad_v, first_column);
+  grad_k.scale(params.scale);
+  if constexpr (V::kGeneral) grad_v.scale(params.dropout.keep_scale);
+  walk.store_owned(grad_k, shared.k, grads.grad_k, first_column);
+  walk.store_owned(grad_v, shared.v, grads.grad_v, first_column);
 }
 
 }  // namespace
 
 cudaError_t key_value_gradient(const AttentionParams& params, const GradientParams& grads,
-                               const PlanView& plan, cudaStream_t stream) {
+                               const RowStatistics* statistics, const PlanView& plan,
+                               cudaStream_t stream) {
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
-    using Shared = KeyValueGradientShared<V::kDim>;
-    const Schedule schedule =
-        Schedule::of(params, plan, Pass::kKeyValueGradient, Shared::Walker::kOwnedSlots);
+    using Shared = KeyValueGradientShared<V>;
+    const Schedule schedule = Schedule::of(params, plan, Pass::kKeyValueGradient);
     return launch(key_value_gradient_kernel<V>,
                   grid_for<Shared>(schedule, ceil_div(V::kDim, kMaxColumns)), stream, params, grads,
-                  schedule);
+                  statistics, schedule);
   });
 }
 

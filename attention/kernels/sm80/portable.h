@@ -25,29 +25,32 @@ struct TileShape {
 };
 
 /// The largest tiles that fit 255 registers and 99 KB of shared memory.
-SEQWEAVE_HOST_DEVICE constexpr TileShape tile_shape(Pass pass, int head_dim) {
+SEQWEAVE_HOST_DEVICE constexpr TileShape tile_shape(Pass pass, int head_dim, bool is_general) {
   const int dim = padded_head_dim(head_dim);
-  if (pass == Pass::kForward) return dim == 256 ? TileShape{1, 2} : TileShape{2, 4};
-  if (dim == 256) return {1, 1};
-  return pass == Pass::kKeyValueGradient && dim == 128 ? TileShape{1, 4} : TileShape{2, 2};
+  if (dim == 256) return {1, pass == Pass::kForward ? 2 : 1};
+  if (pass == Pass::kForward) return {2, is_general ? 2 : 4};
+  if (pass == Pass::kKeyValueGradient && dim == 128) return {1, is_general ? 2 : 4};
+  return is_general ? TileShape{1, 4} : TileShape{2, 2};
 }
 
 /// The slots that a work item of the pass's plan must own.
-constexpr int owned_slots(Pass pass, int head_dim) {
-  return kWarps * tile_shape(pass, head_dim).warp_slots;
+inline int owned_slots(Pass pass, const AttentionParams& params) {
+  return kWarps * tile_shape(pass, params.head_dim, params.is_general()).warp_slots;
 }
 
 /// Whether this build holds code that the current device can run.
 bool runs_on_current_device();
 
 // Each enqueues its kernel and returns the status of the launch. Backward runs the last three, in
-// this order.
+// this order; `statistics` is a workspace shaped like `params.lse`.
 cudaError_t forward(const AttentionParams& params, const PlanView& plan, cudaStream_t stream);
 cudaError_t row_statistics(const AttentionParams& params, const GradientParams& grads,
-                           cudaStream_t stream);
+                           RowStatistics* statistics, cudaStream_t stream);
 cudaError_t query_gradient(const AttentionParams& params, const GradientParams& grads,
-                           const PlanView& plan, cudaStream_t stream);
+                           const RowStatistics* statistics, const PlanView& plan,
+                           cudaStream_t stream);
 cudaError_t key_value_gradient(const AttentionParams& params, const GradientParams& grads,
-                               const PlanView& plan, cudaStream_t stream);
+                               const RowStatistics* statistics, const PlanView& plan,
+                               cudaStream_t stream);
 
 }  // namespace seqweave::kernels::sm80

@@ -5,6 +5,13 @@
 
 namespace seqweave::kernels::ptx {
 
+/// threadIdx.x, read anew each time, so that what a loop derives from it holds no registers.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 /// Starts a copy to shared memory. If `valid` is false it writes zeros and reads nothing.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(uint32_t destination, const void* source, bool valid) {

@@ -9,14 +9,14 @@ namespace {
 template <class Element>
 __global__ __launch_bounds__(kThreads) void row_statistics_kernel(
     const __grid_constant__ AttentionParams params, const __grid_constant__ GradientParams grads,
-    int64_t rows) {
+    RowStatistics* all, int64_t rows) {
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanesPerRow;
   const int tokens = params.mask.queries.count;
   const int head = row / tokens;
   const RowStatistics statistics =
-      query_statistics<Element>(params, grads.grad_out, head / params.heads.count,
-                                head % params.heads.count, row < rows ? row % tokens : -1);
-  if (row < rows && lane() % kLanesPerRow == 0) grads.statistics[row] = statistics;
+      query_statistics<Element>(params, grads, head / params.heads.count, head % params.heads.count,
+                                row < rows ? row % tokens : -1);
+  if (row < rows && lane() % kLanesPerRow == 0) all[row] = statistics;
 }
 
 }  // namespace
@@ -26,12 +26,12 @@ bool runs_on_current_device() {
 }
 
 cudaError_t row_statistics(const AttentionParams& params, const GradientParams& grads,
-                           cudaStream_t stream) {
+                           RowStatistics* statistics, cudaStream_t stream) {
   const int64_t rows = params.first_row(params.batch, 0);
   return with_element(params, [&](auto element) {
     return launch(row_statistics_kernel<decltype(element)>,
                   {(rows * kLanesPerRow + kThreads - 1) / kThreads, kThreads}, stream, params,
-                  grads, rows);
+                  grads, statistics, rows);
   });
 }
 

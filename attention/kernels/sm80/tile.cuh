@@ -27,15 +27,15 @@ struct alignas(128) SharedTile {
 
   /// Starts copying a slot in. What the slot does not hold becomes zero, whatever memory has there.
   __device__ __forceinline__ void load(int index, Slot slot, const uint16_t* head, int token_stride,
-                                       int head_dim) {
+                                       int head_dim, uint32_t thread = threadIdx.x) {
     constexpr int kRowsAtOnce = kThreads / kRowVectors;
-    const int column = threadIdx.x % kRowVectors;
+    const int column = thread % kRowVectors;
     const auto* source = reinterpret_cast<const char*>(head + column * kVectorElements);
     const int byte_stride = token_stride * 2;
     const uint32_t rows = column * kVectorElements < head_dim ? slot.rows : 0;
 #pragma unroll
     for (int first = 0; first < kSlotTokens; first += kRowsAtOnce) {
-      const int row = first + threadIdx.x / kRowVectors;
+      const int row = first + thread / kRowVectors;
       ptx::copy_async<16>(ptx::shared_address(&vector(row, column)) + index * kSlotBytes,
                           source + int64_t{slot.token + row} * byte_stride, rows >> row & 1);
     }
@@ -45,8 +45,9 @@ struct alignas(128) SharedTile {
   /// Row-major order visits the four 8 x 8 matrices along rows first.
   template <bool kRowMajor>
   __device__ __forceinline__ uint32_t lane_address(int slot) {
-    const int row = kRowMajor ? lane() % 8 + lane() / 16 * 8 : lane() % 16;
-    const int column = kRowMajor ? lane() / 8 % 2 : lane() / 16;
+    const uint32_t lane = ptx::fresh_thread_index() % kLanes;
+    const int row = kRowMajor ? lane % 8 + lane / 16 * 8 : lane % 16;
+    const int column = kRowMajor ? lane / 8 % 2 : lane / 16;
     return ptx::shared_address(&vector(row, column)) + slot * kSlotBytes;
   }
 

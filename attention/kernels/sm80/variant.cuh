@@ -7,30 +7,30 @@
 
 namespace seqweave::kernels::sm80 {
 
-template <class ElementType, int kHeadDim, bool kWithDropout>
+template <class ElementType, int kHeadDim, bool kIsGeneral>
 struct Variant {
   using Element = ElementType;
   static constexpr int kDim = kHeadDim;
-  static constexpr bool kDropout = kWithDropout;
+  static constexpr bool kGeneral = kIsGeneral;
 };
 
 /// Returns `launch(Variant<...>{})` for the variant that serves `params`.
 template <class Launch>
 cudaError_t with_variant(const AttentionParams& params, Launch launch) {
-  const auto with_dim = [&](auto element, auto dropout) {
+  const auto with_dim = [&](auto element, auto general) {
     using Element = decltype(element);
     switch (padded_head_dim(params.head_dim)) {
       case 64:
-        return launch(Variant<Element, 64, decltype(dropout)::value>{});
+        return launch(Variant<Element, 64, decltype(general)::value>{});
       case 128:
-        return launch(Variant<Element, 128, decltype(dropout)::value>{});
+        return launch(Variant<Element, 128, decltype(general)::value>{});
       default:
-        return launch(Variant<Element, 256, decltype(dropout)::value>{});
+        return launch(Variant<Element, 256, decltype(general)::value>{});
     }
   };
   return with_element(params, [&](auto element) {
-    return params.dropout.seed != nullptr ? with_dim(element, std::true_type{})
-                                          : with_dim(element, std::false_type{});
+    return with_constant(params.is_general(),
+                         [&](auto general) { return with_dim(element, general); });
   });
 }
 

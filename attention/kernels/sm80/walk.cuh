@@ -3,20 +3,20 @@
 
 #include <cstdint>
 
-#include "attention/kernels/common/owned_slots.cuh"
-#include "attention/kernels/dropout.h"
+#include "attention/kernels/common/warp_step.cuh"
 #include "attention/kernels/sm80/tile.cuh"
 
 namespace seqweave::kernels::sm80 {
 
 using StreamedSlot = StreamedSlotOf<uint8_t>;
 
-template <Pass kPass, int kDim>
+template <Pass kPass, class V>
 class Walk {
  public:
+  static constexpr int kDim = V::kDim;
   static constexpr Side kSide = owned_side(kPass);
-  static constexpr int kWarpSlots = tile_shape(kPass, kDim).warp_slots;
-  static constexpr int kStepSlots = tile_shape(kPass, kDim).step_slots;
+  static constexpr int kWarpSlots = tile_shape(kPass, kDim, V::kGeneral).warp_slots;
+  static constexpr int kStepSlots = tile_shape(kPass, kDim, V::kGeneral).step_slots;
   static constexpr int kOwnedSlots = kWarps * kWarpSlots;
   static_assert(kOwnedSlots <= 8, "StreamedSlot has one byte for the owned slots");
 
@@ -25,6 +25,9 @@ class Walk {
   using Scores = RegisterTile<kWarpSlots, kStepSlots>;
 
   struct Shared {
+    // These two are here so that nothing derived from them holds registers through the steps.
+    PlanView plan;
+    Assignment item;
     OwnedSlots<kSide, kOwnedSlots> owned;
     int kept_by_warp[kWarps];
     StreamedSlot gathered[kThreads];
@@ -33,11 +36,14 @@ class Walk {
   /// Finds this block's item and the slots it owns.
   __device__ __forceinline__ Walk(const AttentionParams& params, const Schedule& schedule,
                                   Shared& shared)
-      : params_(params),
-        plan_(schedule.plan),
-        shared_(shared),
-        item_(schedule.assignment(blockIdx.x)) {
-    if (threadIdx.x < kOwnedSlots) shared.owned.describe(params.mask, plan_, item_, threadIdx.x);
+      : params_(params), plan_(shared.plan), shared_(shared), item_(shared.item) {
+    const Assignment item = schedule.assignment(blockIdx.x);
+    if (threadIdx.x == 0) {
+      shared.plan = schedule.plan;
+      shared.item = item;
+    }
+    if (threadIdx.x < kOwnedSlots)
+      shared.owned.describe(params.mask, schedule.plan, item, threadIdx.x);
     __syncthreads();
   }
 
@@ -64,13 +70,16 @@ class Walk {
                                                 StreamedTile& tile_a, const TensorView& a,
                                                 StreamedTile& tile_b, const TensorView& b) const {
     // Read first: the compiler would read a slot again after each copy.
+    const uint32_t thread = ptx::fresh_thread_index();
     Slot slots[kStepSlots];
 #pragma unroll
     for (int n = 0; n < kStepSlots; ++n) slots[n] = step[n].slot();
 #pragma unroll
     for (int n = 0; n < kStepSlots; ++n) {
-      tile_a.load(n, slots[n], a.head(item_.sample, head), a.token_stride, params_.head_dim);
-      tile_b.load(n, slots[n], b.head(item_.sample, head), b.token_stride, params_.head_dim);
+      tile_a.load(n, slots[n], a.head(item_.sample, head), a.token_stride, params_.head_dim,
+                  thread);
+      tile_b.load(n, slots[n], b.head(item_.sample, head), b.token_stride, params_.head_dim,
+                  thread);
     }
   }
 
@@ -78,20 +87,19 @@ class Walk {
   /// over two stages of shared memory. A warp skips the steps of which it sees nothing.
   template <class Load, class Compute>
   __device__ __forceinline__ void run(Load load, Compute compute) {
-    const Interval heads = params_.heads.query_heads(kSide, head());
-    for (int query_head = heads.begin; query_head < heads.end; ++query_head) {
-      const int list = item_.first_list + query_head - heads.begin;
-      const int length = shared_.owned.list_length(params_.mask, plan_, list);
-      for (int first = 0; first < length; first += kThreads) {
-        const int steps = gather(list, first, length);
-        if (steps > 0) load(shared_.gathered, 0, query_head);
+    const auto heads = [&] { return params_.heads.query_heads(kSide, head()); };
+    for (int nth = 0; nth < (kSide == Side::kQueries ? 1 : heads().size()); ++nth) {
+      const auto query_head = [&] { return heads().begin + nth; };
+      for (int first = 0; first < list_length(nth); first += kThreads) {
+        const int steps = gather(nth, first);
+        if (steps > 0) load(shared_.gathered, 0, query_head());
 #pragma unroll 1
         for (int n = 0; n < steps; ++n) {
           const StreamedSlot* step = shared_.gathered + n * kStepSlots;
           ptx::wait_for_copies();
           __syncthreads();
-          if (n + 1 < steps) load(step + kStepSlots, (n + 1) % 2, query_head);
-          if (warp_sees(step)) compute(step, n % 2, query_head);
+          if (n + 1 < steps) load(step + kStepSlots, (n + 1) % 2, query_head());
+          if (warp_sees(step)) compute(step, n % 2, query_head());
         }
       }
     }
@@ -100,55 +108,17 @@ class Walk {
     __syncthreads();
   }
 
-  /// Overwrites the scores that the mask hides with -inf.
-  __device__ __forceinline__ void mask(Scores& scores, const StreamedSlot* step) const {
+  __device__ __forceinline__ auto warp_part(const StreamedSlot* step, int query_head) const {
     uint32_t unmasked = warp_bits();
 #pragma unroll
     for (int n = 0; n < kStepSlots; ++n) unmasked &= step[n].fully_seen_by;
-    if (unmasked == warp_bits()) return;
-    shared_.owned.hide(scores, params_.mask, item_.sample, warp() * kWarpSlots, step);
+    return warp_step<V::kGeneral, kWarpSlots, kStepSlots>(
+        params_, item_.sample, shared_.owned, warp() * kWarpSlots, step, unmasked != warp_bits(),
+        [query_head](int) { return query_head; });
   }
 
-  /// One bit for each of a lane's scores, set where dropout keeps the weight.
-  struct Kept {
-    uint64_t bits;
-    static_assert(kWarpSlots * kStepSlots * Fragment::kSize <= 64);
-
-    __device__ static constexpr int bit(int m, int n, int i) {
-      return (n * kWarpSlots + m) * Fragment::kSize + i;
-    }
-    __device__ __forceinline__ bool operator()(int m, int n, int i) const {
-      return (bits >> bit(m, n, i) & 1) != 0;
-    }
-  };
-
-  __device__ __forceinline__ Kept draw_dropout(const StreamedSlot* step, int query_head) const {
-    const auto seed = static_cast<uint64_t>(*params_.dropout.seed);
-    const auto stream = [&](Side side) {
-      return dropout::stream<uint32_t>(side, seed, seed >> 32,
-                                       params_.dropout.first_sample + item_.sample,
-                                       params_.heads.first + query_head);
-    };
-    const uint32_t row_stream = stream(kSide);
-    const uint32_t column_stream = stream(other(kSide));
-    Kept kept{0};
-    // Not unrolled: the registers are full, and this way the draws hold few of them.
-#pragma unroll 1
-    for (int n = 0; n < kStepSlots; ++n) {
-      uint32_t bits = 0;
-#pragma unroll
-      for (int m = 0; m < kWarpSlots; ++m) {
-#pragma unroll
-        for (int i = 0; i < Fragment::kSize; ++i) {
-          const uint32_t draw = dropout::draw(
-              dropout::token_key<uint32_t>(row_stream, owned_position(m, Fragment::half(i))),
-              dropout::token_key<uint32_t>(column_stream, step[n].position + Fragment::column(i)));
-          bits |= static_cast<uint32_t>(draw >= params_.dropout.threshold) << Kept::bit(m, 0, i);
-        }
-      }
-      kept.bits |= uint64_t{bits} << Kept::bit(0, n, 0);
-    }
-    return kept;
+  __device__ __forceinline__ void store(const LogSumExp<kWarpSlots>& lse) const {
+    shared_.owned.store(lse, warp() * kWarpSlots, params_.lse + row_offset(head()));
   }
 
   /// The token of one of this lane's rows, or -1 if the row is not held or is padding.
@@ -157,17 +127,17 @@ class Walk {
   }
 
   /// Writes a result for the owned tokens, from column `first_column` on.
-  template <class Element, int kColumns>
+  template <int kColumns>
   __device__ __forceinline__ void store_owned(RegisterTile<kWarpSlots, kColumns>& result,
                                               OwnedTile& staging, const TensorView& tensor,
                                               int first_column = 0) const {
 #pragma unroll
     for (int m = 0; m < kWarpSlots; ++m) {
       const int index = warp() * kWarpSlots + m;
-      store_slot<Element, kColumns>(result.at[m], staging.vectors + index * kSlotTokens,
-                                    shared_.owned.slots[index],
-                                    tensor.head(item_.sample, head()) + first_column,
-                                    tensor.token_stride, params_.head_dim - first_column);
+      store_slot<typename V::Element, kColumns>(
+          result.at[m], staging.vectors + index * kSlotTokens, shared_.owned.slots[index],
+          tensor.head(item_.sample, head()) + first_column, tensor.token_stride,
+          params_.head_dim - first_column);
     }
   }
 
@@ -183,32 +153,36 @@ class Walk {
     return (seen & warp_bits()) != 0;
   }
 
-  __device__ __forceinline__ int owned_position(int m, int half) const {
-    return shared_.owned.slots[warp() * kWarpSlots + m].position + Fragment::row(half);
+  __device__ __forceinline__ int list_length(int nth) const {
+    return shared_.owned.list_length(params_.mask, plan_, item_.first_list + nth);
   }
 
-  /// Each thread looks at one entry of the list from `first` on. Those that some owned slot sees
-  /// are packed into dense steps, so padding and other documents cost no product. Returns the
-  /// steps.
-  __device__ __forceinline__ int gather(int list, int first, int length) {
-    const int n = first + threadIdx.x;
+  /// Each thread looks at one entry of the item's n-th list from `first` on. Those that some owned
+  /// slot sees are packed into dense steps, so padding and other documents cost no product. Returns
+  /// the steps.
+  __device__ __forceinline__ int gather(int nth, int first) {
+    const int thread = ptx::fresh_thread_index();
+    const int lane = thread % kLanes;
+    const int warp = thread / kLanes;
+    const int n = first + thread;
     StreamedSlot slot{};
-    if (n < length) {
-      const ListEntry entry = shared_.owned.list_entry(params_.mask, plan_, list, n);
+    if (n < list_length(nth)) {
+      const ListEntry entry =
+          shared_.owned.list_entry(params_.mask, plan_, item_.first_list + nth, n);
       slot = shared_.owned.template classify<uint8_t>(params_.mask, item_.sample, entry);
     }
     const uint32_t kept_lanes = __ballot_sync(ptx::kAllLanes, slot.seen_by != 0);
-    if (lane() == 0) shared_.kept_by_warp[warp()] = __popc(kept_lanes);
+    if (lane == 0) shared_.kept_by_warp[warp] = __popc(kept_lanes);
     __syncthreads();  // Also: every warp has left the previous steps.
-    int place = __popc(kept_lanes & ((1U << lane()) - 1));
+    int place = __popc(kept_lanes & ((1U << lane) - 1));
     int kept = 0;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) {
-      if (w == warp()) place += kept;
+      if (w == warp) place += kept;
       kept += shared_.kept_by_warp[w];
     }
     if (slot.seen_by != 0) shared_.gathered[place] = slot;
-    if (threadIdx.x >= kept) shared_.gathered[threadIdx.x] = StreamedSlot{};
+    if (thread >= kept) shared_.gathered[thread] = StreamedSlot{};
     __syncthreads();
     return ceil_div(kept, kStepSlots);
   }
@@ -216,7 +190,7 @@ class Walk {
   const AttentionParams& params_;
   const PlanView& plan_;
   Shared& shared_;
-  Assignment item_;
+  const Assignment& item_;
 };
 
 }  // namespace seqweave::kernels::sm80

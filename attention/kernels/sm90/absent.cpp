@@ -11,7 +11,7 @@ size_t forward_workspace_bytes(const AttentionParams& /*params*/, const PlanView
   return 0;
 }
 
-size_t backward_workspace_bytes(const AttentionParams& /*params*/, const PlanView& /*plan*/) {
+size_t backward_workspace_bytes(const AttentionParams& /*params*/, const BackwardPlans& /*plans*/) {
   return 0;
 }
 
@@ -21,7 +21,7 @@ cudaError_t forward(const AttentionParams& /*params*/, const PlanView& /*plan*/,
 }
 
 cudaError_t backward(const AttentionParams& /*params*/, const GradientParams& /*grads*/,
-                     const PlanView& /*plan*/, void* /*workspace*/, cudaStream_t /*stream*/) {
+                     const BackwardPlans& /*plans*/, void* /*workspace*/, cudaStream_t /*stream*/) {
   return cudaErrorNoKernelImageForDevice;
 }
 

@@ -5,7 +5,7 @@
 // step's streamed tiles. The consumers know nothing of plans: they read what the walker wrote.
 #pragma once
 
-#include "attention/kernels/common/owned_slots.cuh"
+#include "attention/kernels/common/warp_step.cuh"
 #include "attention/kernels/sm90/tile.cuh"
 
 namespace seqweave::kernels::sm90 {
@@ -89,6 +89,18 @@ class Pipeline {
   __device__ __forceinline__ const Item& item(uint32_t n) const { return items_[n % kItemsAhead]; }
   /// The same holds for a step and its streamed tiles.
   __device__ __forceinline__ const Step& step(uint32_t n) const { return steps_[n % kStepsAhead]; }
+
+  /// What one consumer warp does to the scores of a step whose flags it has read.
+  template <bool kGeneral>
+  __device__ __forceinline__ auto warp_part(const AttentionParams& params, const Item& item,
+                                            uint32_t n, uint32_t flags, int slot) const {
+    const StreamedSlot* streamed = step(n).slots;
+    return warp_step<kGeneral, 1, kStepSlots>(
+        params, item.sample, item.owned, slot, streamed, (flags >> slot & 1) == 0,
+        [&item, streamed](int column) {
+          return kSide == Side::kQueries ? item.head : streamed[column].head;
+        });
+  }
 
   /// The producer warpgroup's whole life. `load_owned(item, barrier)` and
   /// `load_streamed(which of the two, step, stage, barrier)` are called by a warp, and must arrive.
@@ -207,8 +219,7 @@ class Pipeline {
     const auto slot = item.owned.template classify<uint16_t>(params.mask, item.sample, entry);
     if (kSide == Side::kQueries) return {slot, params.heads.kv_head(query_head), 0};
     const Tokens& queries = params.mask.queries;
-    const int first = (item.sample * params.heads.count + query_head) *
-                      queries.num_slots({0, kMaxSequenceLength});
+    const int first = (item.sample * params.heads.count + query_head) * queries.num_slots();
     return {slot, query_head, first + queries.slot_number(entry.slot)};
   }
 
@@ -232,6 +243,29 @@ class Pipeline {
   Item items_[kItemsAhead];
   Step steps_[kStepsAhead];
 };
+
+/// The consumers start their products in turn, so that one's work on scores runs beside another's
+/// products.
+template <int kConsumers>
+class Turns {
+ public:
+  __device__ __forceinline__ explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == kConsumers - 1) pass();
+  }
+  __device__ __forceinline__ void wait() const {
+    if (kConsumers > 1) ptx::sync_named(1 + consumer_, 2 * kGroupThreads);
+  }
+  __device__ __forceinline__ void pass() const {
+    if (kConsumers > 1)
+      ptx::arrive_named(consumer_ + 1 == kConsumers ? 1 : consumer_ + 2, 2 * kGroupThreads);
+  }
+
+ private:
+  int consumer_;
+};
+
+/// The streamed tiles of a pass that owns queries.
+enum KeysOrValues { kK, kV };
 
 /// Arrives once for a warp that is about to start copies of so many bytes.
 __device__ __forceinline__ void expect_bytes(ptx::Barrier& barrier, int bytes) {

@@ -81,10 +81,18 @@ __device__ __forceinline__ void load_bytes(void* destination, const void* source
       : "memory");
 }
 
-/// An atomic addition in global memory whose result nobody waits for.
-__device__ __forceinline__ void add_to(float4* sum, float4 term) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum), "f"(term.x), "f"(term.y),
-               "f"(term.z), "f"(term.w));
+/// Starts adding floats in shared memory to those in global memory, each atomically.
+__device__ __forceinline__ void add_bytes(void* sum, const void* term, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      " cp.async.bulk.commit_group;" ::"l"(sum),
+      "r"(shared_address(term)), "r"(bytes)
+      : "memory");
+}
+
+/// Waits until this thread's additions have read their terms.
+__device__ __forceinline__ void wait_for_terms() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&r)[4]) {

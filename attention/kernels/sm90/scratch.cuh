@@ -3,41 +3,56 @@
 
 #include "attention/kernels/common/fragment.cuh"
 #include "attention/kernels/common/schedule.cuh"
+#include "attention/kernels/sm90/hopper.h"
 
 namespace seqweave::kernels::sm90 {
 
 struct Scratch {
-  int* next_item;
-  int* arrivals;         ///< For each owned slot of each partial result. It follows `next_item`.
-  float4* partials;      ///< The same, with `lane_vectors` for each lane.
-  size_t counter_bytes;  ///< Of the first two, which must start at zero.
-  int partials_per_sample;
+  int* next_item;    ///< It and `arrivals` must start at zero.
+  int* arrivals;     ///< For each owned slot of each partial result. It follows `next_item`.
+  float4* partials;  ///< The same, with `lane_vectors` for each lane.
+
   int owned_slots;
   int lane_vectors;
 };
 
-struct ScratchShape {
-  const AttentionParams& params;
-  const PlanView& plan;
-  int owned_slots;
-  int lane_vectors;
-
-  size_t slots() const { return size_t{1} * params.batch * plan.num_partials * owned_slots; }
-  size_t counter_bytes() const { return (slots() * sizeof(int) / 128 + 1) * 128; }
-  size_t bytes() const {
-    return counter_bytes() + slots() * lane_vectors * kLanes * sizeof(float4);
+/// What a main kernel's launch has to do, and the scratch memory that it needs.
+class Work {
+ public:
+  Work(const AttentionParams& params, const PlanView& plan, Pass pass)
+      : schedule(Schedule::of(params, plan, pass)), lane_vectors_(lane_vectors(params, pass)) {
+    const int blocks_at_once = params.multiprocessors * blocks_per_sm(plan.owned_slots);
+    schedule.split_last_wave(params, pass, blocks_at_once);
+    blocks = std::min<int64_t>(blocks_at_once, schedule.num_items);
   }
 
-  Scratch in(void* memory) const {
+  size_t scratch_bytes() const {
+    return counter_bytes() + slots() * lane_vectors_ * kLanes * sizeof(float4);
+  }
+
+  Scratch scratch(void* memory) const {
     int* counters = static_cast<int*>(memory);
-    return {counters,
-            counters + 1,
+    return {counters, counters + 1,
             reinterpret_cast<float4*>(static_cast<char*>(memory) + counter_bytes()),
-            counter_bytes(),
-            plan.num_partials,
-            owned_slots,
-            lane_vectors};
+            schedule.plan.owned_slots, lane_vectors_};
   }
+
+  size_t counter_bytes() const { return (slots() * sizeof(int) / 128 + 1) * 128; }
+
+  Schedule schedule;
+  int blocks;
+
+ private:
+  /// A partial result is a row of out with its log-sum-exp, a row of dq, or rows of dk and dv.
+  static int lane_vectors(const AttentionParams& params, Pass pass) {
+    const int row = padded_head_dim(params.head_dim) / 8;
+    if (pass == Pass::kForward) return row + 1;
+    return pass == Pass::kQueryGradient ? row : 2 * row;
+  }
+
+  size_t slots() const { return schedule.num_partials * schedule.plan.owned_slots; }
+
+  int lane_vectors_;
 };
 
 /// One warp's partial results for the parts of a split item. The warp that writes the last of them
@@ -48,10 +63,7 @@ class Partials {
       : part_(item.part),
         count_(item.num_parts),
         part_vectors_(scratch.owned_slots * scratch.lane_vectors * kLanes) {
-    const int64_t first =
-        (int64_t{item.sample} * scratch.partials_per_sample + item.first_partial) *
-            scratch.owned_slots +
-        slot;
+    const int64_t first = int64_t{item.first_partial} * scratch.owned_slots + slot;
     arrivals_ = scratch.arrivals + first;
     vectors_ = scratch.partials + first * scratch.lane_vectors * kLanes + lane();
   }
@@ -81,6 +93,23 @@ class Partials {
     const int earlier = __shfl_sync(ptx::kAllLanes, lane() == 0 ? atomicAdd(arrivals_, 1) : 0, 0);
     __threadfence();
     return earlier == count_ - 1;
+  }
+
+  /// Leaves this part's terms. For the last part to do so it returns true, and the sums.
+  template <int kColumns, class... More>
+  __device__ __forceinline__ bool sum(RegisterTile<1, kColumns>& tile, More&... more) const {
+    const auto for_each_tile = [&](auto visit) {
+      int first = 0;
+      visit(first, tile);
+      (visit(first += 2 * kColumns, more), ...);
+    };
+    for_each_tile([&](int first, auto& term) { write(first, term); });
+    if (!arrive()) return false;
+    for_each_tile([](int, auto& total) { total = {}; });
+    for (int part = 0; part < count_; ++part) {
+      for_each_tile([&](int first, auto& total) { add(part, first, {1, 1}, total); });
+    }
+    return true;
   }
 
  private:

@@ -20,6 +20,11 @@ struct TensorMaps {
 cudaError_t make_tensor_maps(TensorMaps& maps, const TensorView& tensor,
                              const AttentionParams& params, Side side);
 
+/// In bytes, from a tile's first 16 columns to its k-th.
+__device__ constexpr int depth_offset(int k, int panel_bytes) {
+  return k / 4 * panel_bytes + k % 4 * 32;
+}
+
 template <int kSlots, int kColumns>
 struct alignas(1024) Tile {
   static constexpr int kPanels = kColumns / kPanelColumns;
@@ -32,7 +37,7 @@ struct alignas(1024) Tile {
   /// step.
   __device__ __forceinline__ auto by_columns(int first_slot = 0) const {
     const auto first = wgmma::Operand<false>::at(address(first_slot, 0), 16);
-    return [first](int k) { return first + (k / 4 * kPanelBytes + k % 4 * 32); };
+    return [first](int k) { return first + depth_offset(k, kPanelBytes); };
   }
 
   /// As an operand whose depth is the rows, from `first_panel` on.
@@ -48,8 +53,28 @@ struct alignas(1024) Tile {
            n / 4 * kPanelBytes;
   }
 
-  /// Starts gathering the tile. A warp calls it, and lane l passes the token and head of slot
-  /// l % kSlots. The barrier must expect the tile's bytes.
+  /// Stores a warp's rounded fragments as its slot.
+  __device__ __forceinline__ void write(int slot, const uint32_t (&operand)[kColumns / 16][4]) {
+#pragma unroll
+    for (int k = 0; k < kColumns / 16; ++k) ptx::store_matrices(lane_address(slot, k), operand[k]);
+  }
+
+  /// These two start gathering the tile. A warp calls them, and the barrier must expect its bytes.
+  template <class Item>
+  __device__ __forceinline__ void load_owned(const TensorMaps& maps, ptx::Barrier& barrier,
+                                             const Item& item) {
+    load(maps, barrier, item.owned.slots[lane() % kSlots].token, item.head, item.sample);
+  }
+
+  template <class Step>
+  __device__ __forceinline__ void load_streamed(const TensorMaps& maps, ptx::Barrier& barrier,
+                                                const Step& step) {
+    const auto& slot = step.slots[lane() % kSlots];
+    load(maps, barrier, slot.token, slot.head, step.sample);
+  }
+
+ private:
+  /// Lane l passes the token and head of slot l % kSlots.
   __device__ __forceinline__ void load(const TensorMaps& maps, ptx::Barrier& barrier, int token,
                                        int head, int sample) {
     static_assert(kSlots * kPanels <= kLanes && kSlots % kGroupSlots == 0);
@@ -65,9 +90,54 @@ struct alignas(1024) Tile {
                   panel * kPanelColumns, token, head, sample);
   }
 
- private:
   __device__ __forceinline__ uint32_t address(int slot, int panel) const {
     return ptx::shared_address(bytes) + panel * kPanelBytes + slot * kSlotBytes;
+  }
+};
+
+/// A warpgroup's rows of an owned tile, as the left operand of a product: a function of the depth's
+/// step. Held in registers, they cost no shared-memory reads in a loop, and the tile is free at
+/// once.
+template <bool kHeld, int kDim>
+class OwnedOperand {
+ public:
+  template <int kSlots>
+  __device__ __forceinline__ OwnedOperand(const Tile<kSlots, kDim>& tile, int slot)
+      : first_(tile.by_columns(slot - slot % kGroupSlots)(0)), panel_bytes_(tile.kPanelBytes) {
+    if constexpr (kHeld) {
+#pragma unroll
+      for (int k = 0; k < kDim / 16; ++k) ptx::load_matrices(held_[k], tile.lane_address(slot, k));
+    }
+  }
+
+  __device__ __forceinline__ decltype(auto) operator()(int k) const {
+    if constexpr (kHeld) {
+      return (held_[k]);
+    } else {
+      return first_ + depth_offset(k, panel_bytes_);
+    }
+  }
+
+ private:
+  uint32_t held_[kDim / 16][4];
+  wgmma::Operand<false> first_;
+  int panel_bytes_;
+};
+
+/// The shared memory through which each warp writes its rows of a result, a panel at a time.
+template <int kSlots>
+struct Staging {
+  uint4 vectors[kSlots][kSlotTokens][kPanelColumns / kVectorElements];
+
+  template <class Element, int kColumns, class Item>
+  __device__ __forceinline__ void store(const RegisterTile<1, kColumns>& result, const Item& item,
+                                        int slot, const TensorView& tensor, int head_dim) {
+#pragma unroll
+    for (int first = 0; first < 16 * kColumns; first += kPanelColumns) {
+      store_slot<Element, kPanelColumns / 16>(
+          result.at[0] + first / 16, vectors[slot], item.owned.slots[slot],
+          tensor.head(item.sample, item.head) + first, tensor.token_stride, head_dim - first);
+    }
   }
 };
 

@@ -4,22 +4,33 @@
 #include <algorithm>
 
 #include "attention/kernels/common/launch.cuh"
-#include "attention/kernels/common/schedule.cuh"
-#include "attention/kernels/sm90/hopper.h"
+#include "attention/kernels/sm90/pipeline.cuh"
+#include "attention/kernels/sm90/scratch.cuh"
 
 #define SEQWEAVE_TRY(call) \
   if (const cudaError_t status = (call); status != cudaSuccess) return status
 
 namespace seqweave::kernels::sm90 {
 
-/// The head dim that a kernel is compiled for; TMA fills the columns past the real one with zeros.
-SEQWEAVE_HOST_DEVICE constexpr int padded_head_dim(int head_dim) {
-  return head_dim <= 64 ? 64 : 128;
-}
+template <class ElementType, int kHeadDim, int kSlots, bool kIsGeneral>
+struct Variant {
+  using Element = ElementType;
+  static constexpr int kDim = kHeadDim;
+  static constexpr int kOwnedSlots = kSlots;
+  static constexpr bool kGeneral = kIsGeneral;
+
+  static constexpr bool kNarrow = kSlots == kNarrowSlots;
+  static constexpr int kConsumers = kSlots / kGroupSlots;
+  static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
+  static constexpr int kBlocksPerSm = blocks_per_sm(kSlots);
+  // Over an SM's warpgroups these add up to at most 512.
+  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kNarrow ? 224 : (kConsumers == 2 ? 232 : 160);
+};
 
 /// Returns `launch(Element{}, head dim as a constant)`.
 template <class Launch>
-cudaError_t with_variant(const AttentionParams& params, Launch launch) {
+cudaError_t with_head_type(const AttentionParams& params, Launch launch) {
   return with_element(params, [&](auto element) {
     return padded_head_dim(params.head_dim) == 64
                ? launch(element, std::integral_constant<int, 64>{})
@@ -27,21 +38,51 @@ cudaError_t with_variant(const AttentionParams& params, Launch launch) {
   });
 }
 
-/// Starts one block per SM. Each takes the item of its own index, then those that `next_item`
-/// counts.
-template <class Shared, class Arguments>
-cudaError_t launch_persistent(void (*kernel)(Arguments), int threads, const Arguments& arguments,
+/// Returns `launch(Variant<...>{})` for the variant that serves `params` and `plan`.
+template <Pass kPass, class Launch>
+cudaError_t with_variant(const AttentionParams& params, const PlanView& plan, Launch launch) {
+  return with_head_type(params, [&](auto element, auto dim) {
+    using Element = decltype(element);
+    constexpr int kDim = dim.value;
+    const auto checked = [&](auto variant) {
+      return plan.owned_slots == variant.kOwnedSlots ? launch(variant) : cudaErrorInvalidValue;
+    };
+    if (params.is_general())
+      return checked(Variant<Element, kDim, wide_slots(kPass, kDim, true), true>{});
+    if (plan.owned_slots == kNarrowSlots)
+      return launch(Variant<Element, kDim, kNarrowSlots, false>{});
+    return checked(Variant<Element, kDim, wide_slots(kPass, kDim, false), false>{});
+  });
+}
+
+/// Every main kernel. `Block` is its shared memory, with a function for each of the two roles.
+template <class V, class Block, class Arguments>
+__global__ __launch_bounds__(V::kThreads, V::kBlocksPerSm) void persistent_kernel(
+    const __grid_constant__ Arguments arguments) {
+  Block& block = shared_memory<Block>();
+  block.pipe.init();
+  if (threadIdx.x < kGroupThreads) {
+    ptx::lower_register_limit<V::kProducerRegisters>();
+    block.produce(arguments);
+  } else {
+    ptx::raise_register_limit<V::kConsumerRegisters>();
+    // Through a shuffle, so that the compiler knows that the warp's lanes agree on their slot.
+    block.consume(arguments, __shfl_sync(ptx::kAllLanes, warp() - kGroupSlots, 0));
+  }
+}
+
+/// Starts as many blocks as run at once. Each takes the item of its own index, then those that
+/// `next_item` counts.
+template <class V, class Block, class Arguments>
+cudaError_t launch_persistent(Arguments arguments, const Work& work, void* scratch,
                               cudaStream_t stream) {
-  static_assert(sizeof(Shared) <= 227 * 1024);
-  if (arguments.schedule.num_items > INT_MAX / 2) return cudaErrorInvalidConfiguration;
-  int device = 0;
-  int multiprocessors = 0;
-  SEQWEAVE_TRY(cudaGetDevice(&device));
-  SEQWEAVE_TRY(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  SEQWEAVE_TRY(
-      cudaMemsetAsync(arguments.scratch.next_item, 0, arguments.scratch.counter_bytes, stream));
-  const int64_t blocks = std::min<int64_t>(multiprocessors, arguments.schedule.num_items);
-  return launch(kernel, {blocks, threads, sizeof(Shared)}, stream, arguments);
+  static_assert(V::kBlocksPerSm * (sizeof(Block) + 1024) <= 228 * 1024);
+  if (work.schedule.num_items > INT_MAX / 2) return cudaErrorInvalidConfiguration;
+  arguments.schedule = work.schedule;
+  arguments.scratch = work.scratch(scratch);
+  SEQWEAVE_TRY(cudaMemsetAsync(scratch, 0, work.counter_bytes(), stream));
+  return launch(persistent_kernel<V, Block, Arguments>, {work.blocks, V::kThreads, sizeof(Block)},
+                stream, arguments);
 }
 
 }  // namespace seqweave::kernels::sm90

@@ -94,7 +94,8 @@ __device__ __forceinline__ void pin(RegisterTile<1, kColumns>& tile) {
 
 /// Starts c = a * b, or c += a * b, as one group. `a(k)` and `b(k)` give each 16 of the depth.
 template <class Element, int kDepth, int kColumns, class A, class B>
-__device__ __forceinline__ void start(RegisterTile<1, kColumns>& c, bool adds, A a, B b) {
+__device__ __forceinline__ void start(RegisterTile<1, kColumns>& c, bool adds, const A& a,
+                                      const B& b) {
   if (adds) pin(c);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll

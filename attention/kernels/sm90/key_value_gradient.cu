@@ -1,0 +1,234 @@
+// dv = p' dout and dk = ds' q, and in a backward of one pass dq = ds k too. Each consumer warpgroup
+// owns 64 keys, keeps their dk and dv in registers, and streams queries. Scores are computed
+// transposed, keys as rows, so they feed dk and dv from registers; only ds passes through shared
+// memory, for dq.
+#include "attention/kernels/sm90/backward.cuh"
+
+namespace seqweave::kernels::sm90 {
+namespace {
+
+enum Streamed { kQ, kGradOut };
+/// The named barriers below it belong to `Turns`.
+constexpr int kGradScoresBarrier = 3;
+
+struct KeyValueGradientArguments : BackwardCall {
+  TensorMaps k, v, streamed[2];
+  Schedule schedule;
+  Scratch scratch;
+};
+
+/// The statistics of the queries in a step's columns. If there are registers to spare, the
+/// log-sum-exps are read at once, while the scores are still being computed.
+template <int kSlots, bool kReadsAhead>
+class ColumnStatistics {
+ public:
+  __device__ __forceinline__ explicit ColumnStatistics(const SlotStatistics* slots)
+      : slots_(slots) {
+    if constexpr (kReadsAhead) {
+#pragma unroll
+      for (int n = 0; n < kSlots; ++n) lse_[n] = own_columns(slots[n].lse_base2);
+    }
+  }
+
+  __device__ __forceinline__ RowStatistics operator()(int, int n, int i) const {
+    const auto pick = [i](float4 x) {
+      return i < 4 ? (i % 2 == 0 ? x.x : x.y) : (i % 2 == 0 ? x.z : x.w);
+    };
+    return {pick(kReadsAhead ? lse_[n] : own_columns(slots_[n].lse_base2)),
+            pick(own_columns(slots_[n].out_dot_grad))};
+  }
+
+ private:
+  __device__ __forceinline__ static float4 own_columns(const float* values) {
+    return reinterpret_cast<const float4*>(values)[lane() % 4];
+  }
+
+  const SlotStatistics* slots_;
+  float4 lse_[kSlots];
+};
+
+/// Carries a warp's part of each step's dq to the workspace. Atomics from registers would hold the
+/// warp until they had left; a bulk addition runs beside the next step.
+class alignas(128) Outbox {
+ public:
+  __device__ __forceinline__ void init() { number_ = -1; }
+
+  /// `number` is that of a panel in the workspace, and negative for a spare slot.
+  __device__ __forceinline__ void put(const RegisterTile<1, GradientPanel::kFragments>& grad_q,
+                                      int number) {
+    ptx::wait_for_terms();
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < 2 * GradientPanel::kFragments; ++n) box_.at[n][lane()] = grad_q.vector(n);
+    number_ = number;
+  }
+
+  /// Once after each `put`, with an async-proxy fence between the two.
+  __device__ __forceinline__ void send(GradientPanel* panels) const {
+    __syncwarp();
+    if (number_ >= 0 && lane() == 0) ptx::add_bytes(panels + number_, &box_, sizeof box_);
+  }
+
+ private:
+  GradientPanel box_;
+  int number_;
+};
+
+template <class V, bool kAddsGradQ>
+struct KeyValueGradientBlock {
+  using Element = typename V::Element;
+  static constexpr int kDim = V::kDim;
+  /// A step's dq is two 64 x 64 parts, one for each consumer: side by side at head dim 128, and one
+  /// below the other at 64.
+  static constexpr int kStepSlots = kDim == 64 && kAddsGradQ ? 8 : 4;
+  static constexpr int kStages = kAddsGradQ || (V::kNarrow && kDim == 128) ? 2 : 4;
+  static constexpr bool kHasSpareRegisters = kStepSlots == 4 && !V::kGeneral && !V::kNarrow;
+  static_assert(!kAddsGradQ || V::kConsumers == 2);
+  using Pipe = Pipeline<Side::kKeys, V::kOwnedSlots, kStepSlots, kStages>;
+  using Rounded = Weights<Element, 1, kStepSlots>;
+
+  struct GradQBuffers {
+    Tile<V::kOwnedSlots, kStepSlots * kSlotTokens> grad_scores[2];
+    Outbox outboxes[V::kOwnedSlots];
+  };
+  struct Absent {};
+
+  Tile<V::kOwnedSlots, kDim> k, v;
+  Tile<kStepSlots, kDim> streamed[2][kStages];
+  std::conditional_t<kAddsGradQ, GradQBuffers, Absent> for_grad_q;
+  Staging<V::kOwnedSlots> staging;
+  SlotStatistics statistics[kStages][kStepSlots];
+  Pipe pipe;
+
+  __device__ __forceinline__ void produce(const KeyValueGradientArguments& arguments) {
+    pipe.produce(
+        arguments.params, arguments.schedule, arguments.scratch.next_item,
+        [&](const auto& item, ptx::Barrier& barrier) {
+          expect_bytes(barrier, sizeof k + sizeof v);
+          k.load_owned(arguments.k, barrier, item);
+          v.load_owned(arguments.v, barrier, item);
+        },
+        [&](int which, const auto& step, int stage, ptx::Barrier& barrier) {
+          expect_bytes(barrier, sizeof streamed[0][0] + (which == kQ ? sizeof statistics[0] : 0));
+          streamed[which][stage].load_streamed(arguments.streamed[which], barrier, step);
+          if (which != kQ || lane() >= kStepSlots) return;
+          ptx::load_bytes(&statistics[stage][lane()],
+                          arguments.workspace.statistics + step.slots[lane()].number,
+                          sizeof(SlotStatistics), barrier);
+        });
+  }
+
+  __device__ __forceinline__ void consume(const KeyValueGradientArguments& arguments, int slot) {
+    const AttentionParams& params = arguments.params;
+    const int consumer = slot / kGroupSlots;
+    // A step takes two turns: one for the scores and their gradient, one for the sums.
+    const Turns<V::kConsumers> turns(consumer);
+    if constexpr (kAddsGradQ) for_grad_q.outboxes[slot].init();
+    uint32_t n = 0;  // Counts steps over all items.
+    for (uint32_t items = 0;; ++items) {
+      pipe.owned_tiles.wait_until_full(items);
+      const typename Pipe::Item& item = pipe.item(items);
+      if (item.sample < 0) break;
+
+      RegisterTile<1, kDim / 16> grad_k, grad_v;
+      bool ends_item;
+#pragma unroll 1
+      do {
+        const auto& q = streamed[kQ][n % kStages];
+        const auto& grad_out = streamed[kGradOut][n % kStages];
+        RegisterTile<1, kStepSlots> scores, grad;
+        pipe.streamed_tiles[kQ].wait_until_full(n);
+        pipe.streamed_tiles[kGradOut].wait_until_full(n);
+        turns.wait();
+        wgmma::start<Element, kDim / 16>(scores, false, k.by_columns(consumer * kGroupSlots),
+                                         q.by_columns());
+        turns.pass();
+        wgmma::start<Element, kDim / 16>(grad, false, v.by_columns(consumer * kGroupSlots),
+                                         grad_out.by_columns());
+        const uint32_t flags = pipe.step(n).flags;
+        ends_item = (flags & Pipe::Step::kEndsItem) != 0;
+        const auto part = pipe.template warp_part<V::kGeneral>(params, item, n, flags, slot);
+        const ColumnStatistics<kStepSlots, kHasSpareRegisters> queries(statistics[n % kStages]);
+
+        wgmma::finish<1>(scores);
+        part.differentiate(scores, grad, queries, [&] {
+          pipe.streamed_tiles[kQ].keep_ahead(scores, n);
+          wgmma::finish<0>(grad);
+          if (!kAddsGradQ && ends_item) pipe.owned_tiles.release(items);
+        });
+        const Rounded weights(scores);
+        const Rounded grad_scores(grad);
+        if constexpr (kAddsGradQ) {
+          for_grad_q.grad_scores[n % 2].write(slot, grad_scores.at[0]);
+          ptx::fence_async_proxy();
+          for_grad_q.outboxes[slot].send(arguments.workspace.grad_q);
+          if (consumer == 1) ptx::arrive_named(kGradScoresBarrier, 2 * kGroupThreads);
+        }
+
+        turns.wait();
+        wgmma::start<Element, kStepSlots>(grad_v, true, weights, grad_out.by_rows());
+        if (!kAddsGradQ) turns.pass();
+        wgmma::start<Element, kStepSlots>(grad_k, true, grad_scores, q.by_rows());
+        RegisterTile<1, GradientPanel::kFragments> grad_q;
+        const int panel = kDim == 128 ? consumer : 0;
+        if constexpr (kAddsGradQ) {
+          // The second consumer knows from its turn that the first has written its ds.
+          if (consumer == 0) ptx::sync_named(kGradScoresBarrier, 2 * kGroupThreads);
+          wgmma::start<Element, V::kOwnedSlots>(
+              grad_q, false, for_grad_q.grad_scores[n % 2].by_rows(consumer - panel),
+              k.by_rows(panel));
+          turns.pass();
+        }
+        const int number = pipe.step(n).slots[slot % kStepSlots].number;
+        wgmma::finish<kAddsGradQ ? 1 : 0>(grad_v, grad_k);
+        pipe.streamed_tiles[kGradOut].release(n);
+        pipe.streamed_tiles[kQ].release(n++);
+        if constexpr (kAddsGradQ) {
+          wgmma::finish<0>(grad_q);
+          if (ends_item) pipe.owned_tiles.release(items);
+          for_grad_q.outboxes[slot].put(grad_q, number * (kDim / 64) + panel);
+        }
+      } while (!ends_item);
+
+      if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v))
+        continue;
+      grad_k.scale(params.scale);
+      if constexpr (V::kGeneral) grad_v.scale(params.dropout.keep_scale);
+      staging.template store<Element>(grad_v, item, slot, arguments.grads.grad_v, params.head_dim);
+      staging.template store<Element>(grad_k, item, slot, arguments.grads.grad_k, params.head_dim);
+    }
+    if constexpr (kAddsGradQ) {
+      ptx::fence_async_proxy();
+      for_grad_q.outboxes[slot].send(arguments.workspace.grad_q);
+      ptx::wait_for_terms();
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
+                               cudaStream_t stream) {
+  const AttentionParams& params = call.params;
+  KeyValueGradientArguments arguments{call};
+  const Work work(params, plan, Pass::kKeyValueGradient);
+  SEQWEAVE_TRY(make_tensor_maps(arguments.k, params.k, params, Side::kKeys));
+  SEQWEAVE_TRY(make_tensor_maps(arguments.v, params.v, params, Side::kKeys));
+  SEQWEAVE_TRY(make_tensor_maps(arguments.streamed[kQ], params.q, params, Side::kQueries));
+  SEQWEAVE_TRY(
+      make_tensor_maps(arguments.streamed[kGradOut], call.grads.grad_out, params, Side::kQueries));
+  return with_variant<Pass::kKeyValueGradient>(params, plan, [&](auto variant) {
+    using V = decltype(variant);
+    if (call.workspace.grad_q == nullptr) {
+      return launch_persistent<V, KeyValueGradientBlock<V, false>>(arguments, work, scratch,
+                                                                   stream);
+    }
+    if constexpr (!has_one_pass(V::kOwnedSlots, V::kDim, V::kGeneral)) {
+      return cudaErrorInvalidValue;
+    } else {
+      return launch_persistent<V, KeyValueGradientBlock<V, true>>(arguments, work, scratch, stream);
+    }
+  });
+}
+
+}  // namespace seqweave::kernels::sm90

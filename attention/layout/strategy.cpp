@@ -1,0 +1,119 @@
+#include "attention/layout/strategy.h"
+
+#include <algorithm>
+#include <set>
+
+#include "attention/layout/grouping.h"
+#include "support/lru_cache.h"
+
+namespace seqweave::layout {
+namespace {
+
+namespace sm90 = kernels::sm90;
+using kernels::AttentionParams;
+using kernels::Pass;
+using kernels::Side;
+
+/// The slots that an item of queries streams, on average and in whole steps. Keys are taken to be
+/// like queries in this.
+struct ListLengths {
+  double narrow = 0;
+  double wide_forward = 0;
+  double wide_backward = 0;
+};
+
+/// `streamed(first, size)` is the length of the list of so many slots, from `first` on.
+template <class Streamed>
+ListLengths sample_lengths(const AttentionParams& params, const Streamed& streamed) {
+  constexpr int kSamples = 24;
+  const int slots = params.mask.queries.num_slots();
+  const auto mean = [&](int size, int step_slots) {
+    const int64_t items = kernels::ceil_div(slots, size);
+    double sum = 0;
+    for (int n = 0; n < kSamples; ++n) {
+      const auto first = static_cast<int>(items * (2 * n + 1) / kSamples / 2 * size);
+      sum += kernels::ceil_div(streamed(first, std::min(size, slots - first)), step_slots) *
+             step_slots;
+    }
+    return sum / kSamples;
+  };
+  return {
+      .narrow = mean(sm90::kNarrowSlots, 4),
+      .wide_forward = mean(sm90::wide_slots(Pass::kForward, params.head_dim, false), 8),
+      .wide_backward = mean(sm90::wide_slots(Pass::kKeyValueGradient, params.head_dim, false), 4)};
+}
+
+ListLengths band_lengths(const AttentionParams& params) {
+  const kernels::Mask& mask = params.mask;
+  return sample_lengths(params, [&](int first, int size) {
+    const auto held = [&](int n) { return mask.queries.held(mask.queries.nth_slot(n)); };
+    return mask.keys.num_slots(
+        mask.band.reach(Side::kQueries, held(first).hull(held(first + size - 1))));
+  });
+}
+
+ListLengths layout_lengths(const AttentionParams& params, const BlockTable& table,
+                           const PlanRequest& request) {
+  constexpr int kHeadSamples = 4;
+  std::multiset<int> patterns;
+  for (int n = 0; n < kHeadSamples; ++n) {
+    patterns.insert(table.pattern(params.heads.first + n * params.heads.count / kHeadSamples));
+  }
+  ListLengths mean;
+  for (auto pattern = patterns.begin(); pattern != patterns.end();
+       pattern = patterns.upper_bound(*pattern)) {
+    Grouping grouping(table, request, {*pattern});
+    const ListLengths lengths = sample_lengths(params, [&](int first, int size) {
+      const int64_t blocks = grouping.streamed_blocks(Group(grouping.order()).subspan(first, size));
+      return static_cast<int>(blocks * (table.shape().block / kernels::kSlotTokens));
+    });
+    const double share = static_cast<double>(patterns.count(*pattern)) / kHeadSamples;
+    mean.narrow += share * lengths.narrow;
+    mean.wide_forward += share * lengths.wide_forward;
+    mean.wide_backward += share * lengths.wide_backward;
+  }
+  return mean;
+}
+
+ListLengths list_lengths(const AttentionParams& params, const BlockTable* table) {
+  if (table == nullptr) return band_lengths(params);
+  static LruCache<std::vector<int64_t>, ListLengths> cache(256);
+  const PlanRequest request =
+      PlanRequest::of(params, Side::kQueries,
+                      {.owned_slots = sm90::wide_slots(Pass::kForward, params.head_dim, false)});
+  return cache.get(plan_key(*table, request),
+                   [&] { return layout_lengths(params, *table, request); });
+}
+
+}  // namespace
+
+HopperStrategy hopper_strategy(const AttentionParams& params, const BlockTable* table) {
+  // Fitted to `kernel_harness time` on an H100: what a streamed slot costs in a narrow item against
+  // a wide one, and what else a wide item costs, in slots. In one pass that includes the float32
+  // dq.
+  constexpr double kNarrowCost = 1.3;
+  constexpr double kWideOverhead = 4;
+  constexpr double kOnePassOverhead = 12;
+
+  const bool is_general = params.is_general();
+  HopperStrategy strategy{
+      .forward_slots = sm90::wide_slots(Pass::kForward, params.head_dim, is_general),
+      .backward_slots = sm90::wide_slots(Pass::kKeyValueGradient, params.head_dim, is_general),
+      .two_passes = params.deterministic};
+  strategy.two_passes |= !sm90::has_one_pass(strategy.backward_slots, params.head_dim, is_general);
+  if (is_general) return strategy;
+
+  const ListLengths lengths = list_lengths(params, table);
+  const double narrow = kNarrowCost * lengths.narrow;
+  // The lengths depend on which heads the call has, and a deterministic output must not.
+  if (!params.deterministic && narrow < lengths.wide_forward + kWideOverhead) {
+    strategy.forward_slots = sm90::kNarrowSlots;
+  }
+  if (narrow < lengths.wide_backward + (strategy.two_passes ? kWideOverhead : kOnePassOverhead)) {
+    strategy.backward_slots = sm90::kNarrowSlots;
+    strategy.two_passes = true;
+  }
+  return strategy;
+}
+
+}  // namespace seqweave::layout

@@ -1,0 +1,183 @@
+// Checks and times our kernels without torch, so that it builds in seconds while tuning.
+//
+//   kernel_harness check FAMILIES [CASES]   small problems against float64; fit for
+//   compute-sanitizer kernel_harness time FAMILIES [CASES]    forward and backward of large ones
+//
+// Both arguments are regular expressions.
+#include <array>
+#include <cstdio>
+#include <regex>
+
+#include "benchmarks/harness/reference.cuh"
+
+namespace seqweave::harness {
+namespace {
+
+using Families = std::vector<std::pair<const char*, Family>>;
+
+SparsityConfig fixed(int block) {
+  return {.block = block};
+}
+
+SparsityConfig per_head_causal() {
+  return {.different_layout_per_head = true,
+          .unidirectional = true,
+          .num_local_blocks = 8,
+          .num_different_global_patterns = 8};
+}
+
+SparsityConfig bigbird(int block) {
+  return {.mode = SparsityMode::kBigBird, .block = block, .num_random_blocks = 3};
+}
+
+SparsityConfig longformer() {
+  return {.mode = SparsityMode::kLongformer};
+}
+
+SparsityConfig random_blocks(int block, int count) {
+  return {.mode = SparsityMode::kBigBird,
+          .block = block,
+          .num_global_blocks = 0,
+          .num_random_blocks = count,
+          .num_sliding_window_blocks = 1};
+}
+
+int check_all(const Families& families, const std::regex& names) {
+  // bf16 operands give about 3e-3.
+  constexpr double kTolerance = 6e-3;
+  int failures = 0;
+  for (const int dim : {40, 64, 104, 128, 256}) {
+    for (const Case& c : {
+             Case{"full", 201, 2, 1, dim},
+             Case{"full, split last wave", 2100, 1, 1, dim, false, {}, 0, true},
+             Case{"causal, dropout", 333, 2, 2, dim, true, {}, 0, false, 0.25F},
+             Case{"window, documents, padding", 410, 2, 2, dim, false, {}, 70, true},
+             Case{"causal, many items", 520, 60, 1, dim, true, {}, 40},
+             Case{"causal, GQA", 700, 2, 2, dim, true},
+             Case{"softcap, ALiBi", 300, 2, 2, dim, false, {}, 0, false, 0, 2, true},
+             Case{"fixed 16", 403, 1, 1, dim, false, fixed(16)},
+             Case{"per-head, GQA", 1100, 4, 2, dim, true, per_head_causal()},
+             Case{"bigbird 48", 700, 1, 1, dim, false, bigbird(48)},
+             Case{"split lists, sinks", 4400, 2, 2, dim, false, longformer(), 0, false, 0, 0, false,
+                  true},
+             Case{"all at once", 500, 2, 2, dim, true, bigbird(32), 100, true, 0.1F, 5, true, true},
+         }) {
+      if (!std::regex_match(c.name, names)) continue;
+      Problem problem(c);
+      const Reference reference(problem);
+      for (const auto& [name, family] : families) {
+        if (!problem.prepare(family)) continue;
+        problem.forward();
+        problem.backward();
+        const double error = reference.error();
+        const bool ok = error < kTolerance;
+        std::printf("%-4s %-10s dim %3d  %-28s %.1e\n", ok ? "ok" : "FAIL", name, dim,
+                    c.name.c_str(), error);
+        failures += ok ? 0 : 1;
+      }
+    }
+  }
+  return failures == 0 ? 0 : 1;
+}
+
+/// The medians of forward and of backward. They alternate without a pause, as in training: a GPU at
+/// its power limit runs a short burst several percent faster.
+std::array<float, 2> median_milliseconds(const Problem& problem) {
+  constexpr int kWarmUps = 6;
+  constexpr int kRounds = 15;
+  std::vector<cudaEvent_t> marks(2 * kRounds + 1);
+  for (cudaEvent_t& mark : marks) check(cudaEventCreate(&mark));
+  for (int n = -2 * kWarmUps; n < 2 * kRounds; ++n) {
+    if (n == 0) check(cudaEventRecord(marks[0]));
+    n % 2 == 0 ? problem.forward() : problem.backward();
+    if (n >= 0) check(cudaEventRecord(marks[n + 1]));
+  }
+  check(cudaDeviceSynchronize());
+  std::array<float, 2> medians{};
+  for (int pass = 0; pass < 2; ++pass) {
+    std::vector<float> times(kRounds);
+    for (int n = 0; n < kRounds; ++n) {
+      check(cudaEventElapsedTime(&times[n], marks[2 * n + pass], marks[2 * n + pass + 1]));
+    }
+    std::sort(times.begin(), times.end());
+    medians[pass] = times[kRounds / 2];
+  }
+  for (const cudaEvent_t mark : marks) check(cudaEventDestroy(mark));
+  return medians;
+}
+
+int time_all(const Families& families, const std::regex& names) {
+  constexpr int kTokens = 32768;
+  std::printf("%-29s %8s %8s %8s %8s %8s\n", "", "plan ms", "forward", "backward", "sum",
+              "TFLOP/s");
+  for (const Case& c : {
+           Case{"full", kTokens, 16, 1, 128},
+           Case{"causal", kTokens, 16, 1, 128, true},
+           Case{"full, 8K", kTokens / 4, 64, 1, 128},
+           Case{"causal, 8K", kTokens / 4, 64, 1, 128, true},
+           Case{"causal, 1K", kTokens / 32, 512, 1, 128, true},
+           Case{"full, dim 64", kTokens, 32, 1, 64},
+           Case{"causal, dim 64", kTokens, 32, 1, 64, true},
+           Case{"softcap", kTokens, 16, 1, 128, true, {}, 0, false, 0, 50},
+           Case{"ALiBi", kTokens, 16, 1, 128, true, {}, 0, false, 0, 0, true},
+           Case{"dropout", kTokens, 16, 1, 128, true, {}, 0, false, 0.1F},
+           Case{"window 128", kTokens, 16, 1, 128, true, {}, 128},
+           Case{"window 512", kTokens, 16, 1, 128, true, {}, 512},
+           Case{"window 1024", kTokens, 16, 1, 128, true, {}, 1024},
+           Case{"window 512, dim 64", kTokens, 32, 1, 64, true, {}, 512},
+           Case{"fixed 64", kTokens, 16, 1, 128, false, fixed(64)},
+           Case{"fixed 16", kTokens, 16, 1, 128, false, fixed(16)},
+           Case{"per-head causal", kTokens, 16, 1, 128, true, per_head_causal()},
+           Case{"random 128", kTokens, 16, 1, 128, false, random_blocks(128, 26)},
+           Case{"random 64", kTokens, 16, 1, 128, false, random_blocks(64, 51)},
+           Case{"bigbird 128", kTokens, 16, 1, 128, false, bigbird(128)},
+           Case{"bigbird 64", kTokens, 16, 1, 128, false, bigbird(64)},
+           Case{"bigbird 64, dim 64", kTokens, 32, 1, 64, false, bigbird(64)},
+           Case{"bigbird 16", kTokens, 16, 1, 128, false, bigbird(16)},
+           Case{"bslongformer 16", kTokens, 16, 1, 128, false, longformer()},
+       }) {
+    if (!std::regex_match(c.name, names)) continue;
+    Problem problem(c);
+    const double flops = 3.5 * 4 * c.dim * problem.attended_pairs();
+    for (const auto& [name, family] : families) {
+      if (!problem.prepare(family)) continue;
+      const auto [forward, backward] = median_milliseconds(problem);
+      std::printf("%-18s %-10s %8.1f %8.3f %8.3f %8.3f %8.0f\n", c.name.c_str(), name,
+                  problem.plan_milliseconds, forward, backward, forward + backward,
+                  flops / (forward + backward) * 1e-9);
+    }
+  }
+  return 0;
+}
+
+int run(const std::vector<std::string>& words) {
+  Families families{{"portable", Family::kPortable},
+                    {"hopper", Family::kHopper},
+                    {"one_pass", Family::kOnePass},
+                    {"two_passes", Family::kTwoPasses},
+                    {"narrow", Family::kNarrow}};
+  std::erase_if(families, [&](const auto& family) {
+    return words.size() < 2 || !std::regex_match(family.first, std::regex(words[1]));
+  });
+  if (families.empty() || words.size() > 3 || (words[0] != "check" && words[0] != "time")) {
+    std::fputs(
+        "usage: kernel_harness check|time 'portable|hopper|one_pass|two_passes|narrow' [CASES]\n",
+        stderr);
+    return 2;
+  }
+  const std::regex names(words.size() == 3 ? words[2] : ".*");
+  return words[0] == "check" ? check_all(families, names) : time_all(families, names);
+}
+
+}  // namespace
+}  // namespace seqweave::harness
+
+int main(int argc, char** argv) {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  try {
+    return seqweave::harness::run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "kernel_harness: %s\n", error.what());
+    return 1;
+  }
+}
