@@ -4,6 +4,7 @@ find_package(GTest REQUIRED)
 add_executable(host_tests
   host/config_test.cpp
   host/layout_test.cpp
+  host/strategy_test.cpp
   host/tile_plan_test.cpp)
 target_link_libraries(host_tests PRIVATE
   seqweave_config seqweave_layout seqweave_internal nlohmann_json::nlohmann_json GTest::gtest_main)
@@ -12,6 +13,7 @@ add_test(NAME host COMMAND host_tests)
 # Everything with tensors. It runs on the GPU where there is one, and starts slowly, so one launch
 # runs all cases.
 add_executable(mpi_tests
+  mpi/determinism_test.cpp
   mpi/dropout_test.cpp
   mpi/exchange_test.cpp
   mpi/failure_test.cpp

@@ -86,18 +86,22 @@ at::Tensor leaf(const at::Tensor& tensor) {
 }
 
 AttentionOptions on_device(AttentionOptions options) {
-  for (at::Tensor* tensor : {&options.key_mask, &options.document_ids, &options.dropout_seed}) {
+  for (at::Tensor* tensor :
+       {&options.key_mask, &options.document_ids, &options.dropout_seed, &options.alibi_slopes}) {
     if (tensor->defined()) *tensor = tensor->to(device());
   }
   if (options.bias.defined()) options.bias = leaf(options.bias);
+  if (options.sinks.defined()) options.sinks = leaf(options.sinks);
   return options;
 }
 
 Tensors run_local(const LocalAttention& attention, const Case& problem) {
-  const AttentionOptions options = on_device(problem.options);
+  AttentionOptions options = on_device(problem.options);
   Tensors inputs{leaf(problem.q), leaf(problem.k), leaf(problem.v)};
   if (options.bias.defined()) inputs.push_back(options.bias);
-  // In this mode at::empty gives NaN. It also steers dispatch, so it is for forced kernels of ours.
+  if (options.sinks.defined()) inputs.push_back(options.sinks);
+  // In this mode at::empty gives NaN. PyTorch's own kernels would change with it.
+  options.deterministic = options.deterministic.value_or(false);
   const bool poisons = options.kernel == Kernel::kTiled || options.kernel == Kernel::kPortable ||
                        options.kernel == Kernel::kHopper;
   at::globalContext().setDeterministicAlgorithms(poisons, /*warn_only=*/true);
@@ -107,6 +111,30 @@ Tensors run_local(const LocalAttention& attention, const Case& problem) {
   out.backward(problem.grad_out.to(device()));
   Tensors results{out.detach()};
   for (const at::Tensor& input : inputs) results.push_back(input.grad());
+  return results;
+}
+
+void KernelFixture::SetUp() {
+  OneRank::SetUp();
+  if (IsSkipped()) return;
+  if (GetParam() != Kernel::kTiled && !device().is_cuda()) GTEST_SKIP() << "needs a GPU";
+  if (GetParam() == Kernel::kHopper && !is_hopper()) GTEST_SKIP() << "needs a Hopper GPU";
+}
+
+Case KernelFixture::fitted(Case problem) {
+  if (GetParam() != Kernel::kTiled) problem.options.bias.reset();
+  return problem;
+}
+
+Tensors KernelFixture::run(Case problem) {
+  problem.options.kernel = GetParam();
+  return run_local(flash_attention(), problem);
+}
+
+Tensors KernelFixture::check(const Case& problem) {
+  SCOPED_TRACE(problem.describe());
+  Tensors results = run(problem);
+  Expected(problem).check(results);
   return results;
 }
 
@@ -138,7 +166,8 @@ void check_distributed(const Mesh& on, const LocalAttention& attention, Case pro
     *tensor = own_samples(on, *tensor);
   }
   const Tensors qkv{leaf(part(1, problem.q)), leaf(part(2, problem.k)), leaf(part(3, problem.v))};
-  const at::Tensor out = layer->forward(qkv[0], qkv[1], qkv[2], on_device(options));
+  options = on_device(options);
+  const at::Tensor out = layer->forward(qkv[0], qkv[1], qkv[2], options);
   EXPECT_TRUE(out.is_contiguous());
   out.backward(part(0, problem.grad_out).to(device()));
 
@@ -148,7 +177,12 @@ void check_distributed(const Mesh& on, const LocalAttention& attention, Case pro
     problem.grad_out.slice(2, 0, heads.query.first).zero_();
     problem.grad_out.slice(2, heads.query.first + query_heads).zero_();
   }
-  Expected(problem).check({out.detach(), qkv[0].grad(), qkv[1].grad(), qkv[2].grad()}, part);
+  const Expected expected(problem);
+  expected.check({out.detach(), qkv[0].grad(), qkv[1].grad(), qkv[2].grad()}, part);
+  if (!options.sinks.defined()) return;
+  at::Tensor grad_sinks = options.sinks.grad();
+  on.replicas().all_reduce(grad_sinks);
+  expected.check_sinks(grad_sinks, heads.query.first, query_heads);
 }
 
 }  // namespace seqweave::test

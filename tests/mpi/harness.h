@@ -35,13 +35,35 @@ class OneRank : public testing::Test {
   }
 };
 
+/// Runs with one rank, once for each kernel, and skips those that this machine cannot run.
+class KernelFixture : public OneRank, public testing::WithParamInterface<Kernel> {
+ public:
+  static std::string name_of(const testing::TestParamInfo<Kernel>& info) {
+    return std::string(kernel_name(info.param));
+  }
+
+ protected:
+  void SetUp() override;
+
+  static int64_t max_dim() { return GetParam() == Kernel::kHopper ? 128 : 256; }
+  static at::ScalarType type() { return GetParam() == Kernel::kTiled ? at::kFloat : at::kBFloat16; }
+  static LocalAttention attention() {
+    return flash_attention().with_defaults({.kernel = GetParam()});
+  }
+  /// Takes out the options that the kernel refuses.
+  static Case fitted(Case problem);
+  static Tensors run(Case problem);
+  /// Runs it and compares with float64.
+  static Tensors check(const Case& problem);
+};
+
 /// A copy on the device that collects a gradient.
 at::Tensor leaf(const at::Tensor& tensor);
 
-/// With its tensors on the device, and the bias a leaf.
+/// With its tensors on the device, and the bias and sinks leaves.
 AttentionOptions on_device(AttentionOptions options);
 
-/// out, dq, dk, dv and dbias of a local attention, with new memory filled with NaN beforehand.
+/// The output and all gradients of a local attention, with new memory filled with NaN beforehand.
 Tensors run_local(const LocalAttention& attention, const Case& problem);
 
 struct Split {

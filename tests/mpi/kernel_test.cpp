@@ -13,44 +13,7 @@
 namespace seqweave::test {
 namespace {
 
-class EachKernel : public OneRank, public testing::WithParamInterface<Kernel> {
- protected:
-  void SetUp() override {
-    OneRank::SetUp();
-    if (!IsSkipped() && GetParam() != Kernel::kTiled && !device().is_cuda()) {
-      GTEST_SKIP() << "needs a GPU";
-    }
-    if (!IsSkipped() && GetParam() == Kernel::kHopper && !is_hopper()) {
-      GTEST_SKIP() << "needs a Hopper GPU";
-    }
-  }
-
-  static int64_t max_dim() { return GetParam() == Kernel::kHopper ? 128 : 256; }
-
-  /// Takes out the options that the kernel refuses.
-  static Case fitted(Case problem) {
-    if (GetParam() != Kernel::kTiled) problem.options.bias.reset();
-    if (GetParam() == Kernel::kHopper) problem.options.dropout.reset();
-    return problem;
-  }
-
-  static at::ScalarType type() { return GetParam() == Kernel::kTiled ? at::kFloat : at::kBFloat16; }
-  static LocalAttention attention() {
-    return flash_attention().with_defaults({.kernel = GetParam()});
-  }
-
-  static Tensors run(Case problem) {
-    problem.options.kernel = GetParam();
-    return run_local(flash_attention(), problem);
-  }
-
-  static Tensors check(const Case& problem) {
-    SCOPED_TRACE(problem.describe());
-    Tensors results = run(problem);
-    Expected(problem).check(results);
-    return results;
-  }
-};
+class EachKernel : public KernelFixture {};
 
 /// The kernels that take every mask.
 class OurKernel : public EachKernel {};
@@ -73,12 +36,56 @@ TEST_P(OurKernel, MatchesFloat64OverRandomShapesAndOptions) {
         .dim = is_tiled ? random.pick({5, 16, 24})
                         : std::min(random.pick<int64_t>({8, 20, 64, 80, 128, 128, 160, 256}),
                                    max_dim())};
-    const Case problem =
+    Case problem =
         Case::random(random, shape,
                      is_tiled ? random.pick({at::kDouble, at::kFloat, at::kBFloat16, at::kHalf})
                               : random.pick({at::kBFloat16, at::kHalf}));
+    problem.options.deterministic = random.one_in(4);
     check(fitted(problem));
   }
+}
+
+// On Hopper only long lists get wide items, a backward in one pass, and a split last wave.
+TEST_P(OurKernel, MatchesFloat64OverRandomLongLists) {
+  Random random(12);
+  for (int trial = 0; trial < (GetParam() == Kernel::kTiled ? 2 : 32); ++trial) {
+    SCOPED_TRACE(trial);
+    const Shape shape{1, random.between(1400, 2400), random.between(1, 2), 1,
+                      random.pick({56, 64, 96, 128})};
+    Case problem = fitted(Case::random(random, shape, random.pick({at::kBFloat16, at::kHalf})));
+    AttentionOptions& options = problem.options;
+    options.softcap = options.dropout = std::nullopt;
+    options.alibi_slopes.reset();
+    options.deterministic = random.one_in(4);
+    check(problem);
+  }
+}
+
+TEST_P(OurKernel, GivesAllWeightToTheSinkOfAQueryWithNoKey) {
+  const at::Tensor real = at::ones({1, 200}, at::kBool);
+  real.slice(1, 0, 150).zero_();
+  const at::Tensor sinks = at::full({4}, 1.5);
+  sinks[1].fill_(-INFINITY);
+  sinks[2].fill_(-60);
+  sinks[3].fill_(12);
+  const Tensors results =
+      check({{1, 200, 4, 2, 32}, type(), {.causal = true, .key_mask = real, .sinks = sinks}});
+  EXPECT_FALSE(results[0].slice(1, 0, 150).any().item<bool>());
+}
+
+TEST_P(OurKernel, CountsASinkOnceInAGlobalRowThatIsSplit) {
+  check({{1, 4200, 1, 1, 16},
+         type(),
+         {.sparsity = SparsityConfig{.mode = SparsityMode::kLongformer},
+          .sinks = at::full({1}, 8.0)}});
+}
+
+TEST_P(OurKernel, KeepsNearKeysExactAfterFarOnesUnderAlibi) {
+  // Each query meets the global block first, at scores thousands below those of its window.
+  check({{1, 4000, 1, 1, 32},
+         GetParam() == Kernel::kTiled ? at::kFloat : at::kHalf,
+         {.sparsity = SparsityConfig{.mode = SparsityMode::kLongformer},
+          .alibi_slopes = at::full({1}, 2.0)}});
 }
 
 TEST_P(EachKernel, MatchesFloat64OnPlainMasks) {
@@ -250,17 +257,13 @@ TEST_P(OurKernel, HandlesALengthWhoseScoresCouldNeverBeStored) {
   Expected(tail).check(results);
 }
 
-std::string name_of(const testing::TestParamInfo<Kernel>& info) {
-  return std::string(kernel_name(info.param));
-}
-
 INSTANTIATE_TEST_SUITE_P(Kernels, OurKernel,
                          testing::Values(Kernel::kTiled, Kernel::kHopper, Kernel::kPortable),
-                         name_of);
+                         KernelFixture::name_of);
 INSTANTIATE_TEST_SUITE_P(Kernels, EachKernel,
                          testing::Values(Kernel::kTiled, Kernel::kHopper, Kernel::kPortable,
                                          Kernel::kFlashAttention, Kernel::kCudnn),
-                         name_of);
+                         KernelFixture::name_of);
 
 }  // namespace
 }  // namespace seqweave::test

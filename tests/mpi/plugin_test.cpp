@@ -55,6 +55,21 @@ TEST(PlugIn, IsSelectedByAConfigAndGetsItsOptionsUntouched) {
   EXPECT_EQ(calls, 1);
 }
 
+TEST(PlugIn, GetsTheLaterOptionsOnlyIfItAsks) {
+  const auto hand_on = [](auto&&... arguments) { return flash_attention()(arguments...); };
+  const at::Tensor per_head = at::arange(1, 5).mul(0.1);
+  const std::vector<std::tuple<const char*, AttentionOptions, Accepts>> options{
+      {"softcap", {.softcap = 2}, {.softcap = true}},
+      {"alibi_slopes", {.alibi_slopes = per_head}, {.alibi_slopes = true}},
+      {"sinks", {.sinks = per_head}, {.sinks = true}},
+      {"deterministic", {.deterministic = true}, {.deterministic = true}}};
+  for (const auto& [name, given, accepts] : options) {
+    const Case problem({1, 40, 4, 2}, at::kFloat, given);
+    expect_error([&] { run_local(hand_on, problem); }, {name, "Accepts"});
+    Expected(problem).check(run_local({"asks", hand_on, accepts}, problem));
+  }
+}
+
 TEST(PlugIn, NamesAreCheckedBothWays) {
   const auto identity = [](const at::Tensor& q, auto&&...) { return q; };
   expect_error([&] { register_attention("flash", identity); }, {"already registered"});

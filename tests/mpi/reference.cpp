@@ -1,6 +1,8 @@
 #include "tests/mpi/reference.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/rand.h>
@@ -8,6 +10,7 @@
 
 #include <array>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "tests/mpi/harness.h"
@@ -132,16 +135,22 @@ Case Case::random(Random& random, Shape shape, at::ScalarType dtype) {
     for (int dim = 0; dim < 3; ++dim) sizes[dim] = random.one_in(2) ? 1 : sizes[dim];
     options.bias = uniform(sizes, random).mul(3).to(dtype);
   }
+  if (random.one_in(5)) options.softcap = random.pick({1.5, 30.0});
+  if (random.one_in(5)) options.alibi_slopes = uniform({shape.heads}, random).mul(0.2);
+  if (random.one_in(4))
+    options.sinks = uniform({shape.heads}, random).mul(8).sub(3).to(sum_type(dtype));
   return {shape, dtype, options, static_cast<uint64_t>(random.between(0, 1 << 30))};
 }
 
 std::string Case::describe() const {
   return fmt::format(
       "q {}, {} KV heads, causal {}, window {}, dropout {}, layout {}, padding {}, documents {}, "
-      "bias {}",
+      "bias {}, softcap {}, ALiBi {}, sinks {}, deterministic {}",
       q, shape.kv_heads, options.causal.value_or(false), options.window.value_or(0),
       options.dropout.value_or(0), options.layout || options.sparsity, options.key_mask.defined(),
-      options.document_ids.defined(), options.bias);
+      options.document_ids.defined(), options.bias, options.softcap.value_or(0),
+      options.alibi_slopes.defined(), options.sinks.defined(),
+      options.deterministic.value_or(false));
 }
 
 at::Tensor kept_weights(const Shape& shape, double probability, int64_t seed) {
@@ -161,6 +170,7 @@ Tensors plain_attention(const Case& problem, at::ScalarType type, c10::Device de
   const AttentionOptions& options = problem.options;
   Tensors inputs{problem.q, problem.k, problem.v};
   if (options.bias.defined()) inputs.push_back(options.bias);
+  if (options.sinks.defined()) inputs.push_back(options.sinks);
   for (at::Tensor& input : inputs) input = input.to(device, type).detach().requires_grad_();
   const auto by_head = [&](const at::Tensor& x) {
     return x.repeat_interleave(shape.heads / x.size(2), 2).transpose(1, 2);
@@ -169,12 +179,22 @@ Tensors plain_attention(const Case& problem, at::ScalarType type, c10::Device de
   at::Tensor scores = by_head(inputs[0])
                           .matmul(by_head(inputs[1]).mT())
                           .mul(options.scale.value_or(1 / std::sqrt(shape.dim)));
+  if (options.softcap) scores = scores.div(*options.softcap).tanh().mul(*options.softcap);
+  if (options.alibi_slopes.defined()) {
+    const at::Tensor positions = at::arange(shape.length, at::device(device).dtype(at::kDouble));
+    const at::Tensor distances = positions.sub(positions.unsqueeze(1)).abs();
+    scores = scores.sub(distances.mul(options.alibi_slopes.to(device).view({-1, 1, 1})).to(type));
+  }
   if (options.bias.defined()) scores = scores.add(inputs[3]);
   const at::Tensor visible = visible_scores(problem).to(device);
   const at::Tensor has_keys = visible.any(-1, /*keepdim=*/true);
-  at::Tensor weights = scores.masked_fill(visible.logical_not().logical_and(has_keys), -INFINITY)
-                           .softmax(-1)
-                           .mul(has_keys);
+  scores = scores.masked_fill(visible.logical_not().logical_and(has_keys), -INFINITY);
+  if (options.sinks.defined()) {
+    scores = at::cat(
+        {scores, inputs.back().view({-1, 1, 1}).expand({shape.batch, -1, shape.length, 1})}, -1);
+  }
+  const at::Tensor all_weights = scores.softmax(-1).mul(has_keys);
+  at::Tensor weights = all_weights.narrow(-1, 0, shape.length);
   if (const double dropout = options.dropout.value_or(0); dropout > 0) {
     const at::Tensor kept = kept_weights(shape, dropout, options.dropout_seed.item<int64_t>());
     weights = weights.mul(kept.to(device)).div(1 - dropout);
@@ -184,6 +204,11 @@ Tensors plain_attention(const Case& problem, at::ScalarType type, c10::Device de
 
   Tensors results{out.detach()};
   for (const at::Tensor& input : inputs) results.push_back(input.grad());
+  if (options.sinks.defined()) {
+    const at::Tensor terms =
+        out.mul(problem.grad_out.to(device, type)).transpose(1, 2).mul(all_weights.slice(-1, -1));
+    results.push_back(terms.detach().square().sum(at::IntArrayRef{0, 2, 3}).sqrt());
+  }
   for (at::Tensor& result : results) result = result.to(at::kCPU, at::kDouble);
   return results;
 }
@@ -195,11 +220,35 @@ double distance(const at::Tensor& a, const at::Tensor& b) {
 }
 
 Expected::Expected(const Case& problem)
-    : type_(problem.type), exact_(plain_attention(problem, at::kDouble, at::kCPU)) {
+    : type_(problem.type), exact_(plain_attention(problem, at::kDouble, device())) {
+  if (problem.options.sinks.defined()) {
+    grad_sinks_ = exact_.end()[-2];
+    grad_sinks_terms_ = exact_.back();
+    exact_.resize(exact_.size() - 2);
+  }
   plain_ = is_16_bit() ? plain_attention(problem, type_, device()) : exact_;
 }
 
-void Expected::check(const Tensors& actual, const Part& part) const {
+// With one number a head, the plain version's error is luck. The sum's terms each carry a rounding
+// of the output, so its error is measured against their root sum of squares.
+void Expected::check_sinks(const at::Tensor& actual, int64_t first_head, int64_t heads) const {
+  const std::map<at::ScalarType, double> rounding{{at::kDouble, 1e-12},
+                                                  {at::kFloat, 2e-5},
+                                                  {at::kHalf, 4 * 0x1p-10},
+                                                  {at::kBFloat16, 4 * 0x1p-7}};
+  for (int64_t head = 0; head < grad_sinks_.numel(); ++head) {
+    const bool is_own = head >= first_head && head < first_head + heads;
+    EXPECT_NEAR(actual[head].item<double>(), is_own ? grad_sinks_[head].item<double>() : 0,
+                is_own ? rounding.at(type_) * grad_sinks_terms_[head].item<double>() : 0)
+        << "the gradient of sink " << head;
+  }
+}
+
+void Expected::check(Tensors actual, const Part& part) const {
+  if (actual.size() > exact_.size()) {
+    check_sinks(actual.back(), 0, grad_sinks_.numel());
+    actual.pop_back();
+  }
   constexpr std::array kNames{"out", "dq", "dk", "dv", "dbias"};
   EXPECT_GE(actual.size(), 4U);
   for (size_t n = 0; n < actual.size(); ++n) {

@@ -36,8 +36,9 @@ struct Case {
   at::Tensor q, k, v, grad_out;
 };
 
-/// out, dq, dk, dv and, if there is a bias, its gradient: computed in `type` on `device`, returned
-/// in float64 on the CPU.
+/// out, dq, dk, dv and the gradients of any bias and sinks: computed in `type` on `device`,
+/// returned in float64 on the CPU. With sinks, the root sum of squares of their gradient's terms
+/// follows.
 Tensors plain_attention(const Case& problem, at::ScalarType type, c10::Device device);
 
 /// Bool [batch, heads, length, length]: the weights that dropout keeps, by docs/attention.md.
@@ -52,7 +53,10 @@ class Expected {
   using Part = std::function<at::Tensor(size_t, const at::Tensor&)>;
 
   /// Every rank must call it.
-  void check(const Tensors& actual, const Part& part = {}) const;
+  void check(Tensors actual, const Part& part = {}) const;
+
+  /// `actual` is the gradient of the sinks from these heads, summed over all samples.
+  void check_sinks(const at::Tensor& actual, int64_t first_head, int64_t heads) const;
 
  private:
   [[nodiscard]] bool is_16_bit() const { return sum_type(type_) != type_; }
@@ -60,6 +64,8 @@ class Expected {
   at::ScalarType type_;
   Tensors exact_;
   Tensors plain_;
+  at::Tensor grad_sinks_;
+  at::Tensor grad_sinks_terms_;
 };
 
 /// The largest absolute difference; NaN if there is a NaN.

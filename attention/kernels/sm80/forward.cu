@@ -50,9 +50,7 @@ __global__ __launch_bounds__(kThreads) void forward_kernel(
 cudaError_t forward(const AttentionParams& params, const PlanView& plan, cudaStream_t stream) {
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
-    using Shared = ForwardShared<V>;
-    const Schedule schedule = Schedule::of(params, plan, Pass::kForward);
-    return launch(forward_kernel<V>, grid_for<Shared>(schedule), stream, params, schedule);
+    return launch_items<ForwardShared<V>>(forward_kernel<V>, plan, 1, stream, params);
   });
 }
 

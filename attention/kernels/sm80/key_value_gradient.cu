@@ -74,11 +74,9 @@ cudaError_t key_value_gradient(const AttentionParams& params, const GradientPara
                                cudaStream_t stream) {
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
-    using Shared = KeyValueGradientShared<V>;
-    const Schedule schedule = Schedule::of(params, plan, Pass::kKeyValueGradient);
-    return launch(key_value_gradient_kernel<V>,
-                  grid_for<Shared>(schedule, ceil_div(V::kDim, kMaxColumns)), stream, params, grads,
-                  statistics, schedule);
+    return launch_items<KeyValueGradientShared<V>>(key_value_gradient_kernel<V>, plan,
+                                                   ceil_div(V::kDim, kMaxColumns), stream, params,
+                                                   grads, statistics);
   });
 }
 

@@ -59,10 +59,8 @@ cudaError_t query_gradient(const AttentionParams& params, const GradientParams& 
                            cudaStream_t stream) {
   return with_variant(params, [&](auto variant) {
     using V = decltype(variant);
-    using Shared = QueryGradientShared<V>;
-    const Schedule schedule = Schedule::of(params, plan, Pass::kQueryGradient);
-    return launch(query_gradient_kernel<V>, grid_for<Shared>(schedule), stream, params, grads,
-                  statistics, schedule);
+    return launch_items<QueryGradientShared<V>>(query_gradient_kernel<V>, plan, 1, stream, params,
+                                                grads, statistics);
   });
 }
 

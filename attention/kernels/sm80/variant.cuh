@@ -34,11 +34,15 @@ cudaError_t with_variant(const AttentionParams& params, Launch launch) {
   });
 }
 
-/// One block for each work item.
-template <class Shared>
-Grid grid_for(const Schedule& schedule, int column_parts = 1) {
+/// Starts one block for each work item.
+template <class Shared, class Kernel, class... Arguments>
+cudaError_t launch_items(Kernel kernel, const PlanView& plan, int column_parts, cudaStream_t stream,
+                         const AttentionParams& params, const Arguments&... arguments) {
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a block 99 KB");
-  return {schedule.num_items, kThreads, sizeof(Shared), column_parts};
+  if (plan.owned_slots != Shared::Walker::kOwnedSlots) return cudaErrorInvalidValue;
+  const Schedule schedule = Schedule::of(params, plan, Shared::Walker::kThePass);
+  return launch(kernel, {schedule.num_items, kThreads, sizeof(Shared), column_parts}, stream,
+                params, arguments..., schedule);
 }
 
 }  // namespace seqweave::kernels::sm80

@@ -13,6 +13,7 @@ using StreamedSlot = StreamedSlotOf<uint8_t>;
 template <Pass kPass, class V>
 class Walk {
  public:
+  static constexpr Pass kThePass = kPass;
   static constexpr int kDim = V::kDim;
   static constexpr Side kSide = owned_side(kPass);
   static constexpr int kWarpSlots = tile_shape(kPass, kDim, V::kGeneral).warp_slots;

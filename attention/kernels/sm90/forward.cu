@@ -116,8 +116,8 @@ struct ForwardBlock {
       while ((flags & Pipe::Step::kEndsItem) == 0) {
         ++n;
         start_scores();
-        start_out(weights, n - 1);
         turns.pass();
+        start_out(weights, n - 1);
         wgmma::finish<1>(scores);
         const auto correction = exponentiate();
         softmax.settle();

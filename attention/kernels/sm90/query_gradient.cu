@@ -52,6 +52,7 @@ struct QueryGradientBlock {
 
   __device__ __forceinline__ void consume(const QueryGradientArguments& arguments, int slot) {
     const AttentionParams& params = arguments.params;
+    const Turns<V::kConsumers> turns(slot / kGroupSlots);
     uint32_t n = 0;  // Counts steps over all items.
     for (uint32_t items = 0;; ++items) {
       pipe.owned_tiles.wait_until_full(items);
@@ -69,7 +70,9 @@ struct QueryGradientBlock {
         const auto& k = kv[kK][n % kStages];
         RegisterTile<1, kStepSlots> scores, grad;
         pipe.streamed_tiles[kK].wait_until_full(n);
+        turns.wait();
         wgmma::start<Element, kDim / 16>(scores, false, own_q, k.by_columns());
+        turns.pass();
         pipe.streamed_tiles[kV].wait_until_full(n);
         wgmma::start<Element, kDim / 16>(grad, false, own_grad_out,
                                          kv[kV][n % kStages].by_columns());
