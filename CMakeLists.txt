@@ -5,6 +5,7 @@ set(SEQWEAVE_CUDA AUTO CACHE STRING "Build the GPU code: ON, OFF or AUTO")
 set(SEQWEAVE_CUDA_ARCHITECTURES native CACHE STRING
   "GPUs to compile for: native, all, or a list such as 80-real;90a-real")
 option(SEQWEAVE_MPI "Build the MPI mesh and the seqweave program" ON)
+option(SEQWEAVE_PYTHON "Build the library that the Python package loads" ON)
 option(SEQWEAVE_TESTS "Build the tests and benchmarks" OFF)
 option(SEQWEAVE_WERROR "Treat warnings as errors" OFF)
 
@@ -21,6 +22,9 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 
 include(GNUInstallDirs)
+if(SKBUILD)
+  include(PythonTorch)
+endif()
 find_package(LibTorch 2.6 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
@@ -132,6 +136,10 @@ if(SEQWEAVE_MPI)
   target_compile_definitions(seqweave PUBLIC SEQWEAVE_WITH_MPI OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
   target_link_libraries(seqweave PUBLIC MPI::MPI_CXX)
   add_subdirectory(launcher)
+endif()
+
+if(SEQWEAVE_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(SEQWEAVE_TESTS)

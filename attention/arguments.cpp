@@ -97,12 +97,15 @@ void check_option_tensors(const AttentionOptions& options, const at::Tensor& q, 
   }
   check_head_array("sinks", options.sinks, num_heads);
   check_head_array("alibi_slopes", options.alibi_slopes, num_heads);
-  require(!options.alibi_slopes.defined() || !options.alibi_slopes.requires_grad() ||
-              !c10::GradMode::is_enabled(),
-          "alibi_slopes gets no gradient; detach it, or pass learned slopes as a bias");
+  check_slopes_need_no_gradient(options.alibi_slopes);
 }
 
 }  // namespace
+
+void check_slopes_need_no_gradient(const at::Tensor& slopes) {
+  require(!slopes.defined() || !slopes.requires_grad() || !c10::GradMode::is_enabled(),
+          "alibi_slopes gets no gradient; detach it, or pass learned slopes as a bias");
+}
 
 AttentionOptions merge(AttentionOptions options, const AttentionOptions& defaults) {
   const auto fill = [&](auto... members) {

@@ -30,6 +30,9 @@ void check_placement(const at::Tensor& q, const at::Tensor& k, const Placement& 
 /// That the options' tensors are on q's device. `resolve` checks this too.
 void check_option_devices(const AttentionOptions& options, const at::Tensor& q);
 
+/// `resolve` checks this too.
+void check_slopes_need_no_gradient(const at::Tensor& slopes);
+
 /// Checks the options against q's batch, type and device and against the whole problem's size, and
 /// sets `causal`, `scale`, `dropout`, `deterministic` and `layout`.
 AttentionOptions resolve(AttentionOptions options, const at::Tensor& q, int64_t num_heads,

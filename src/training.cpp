@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <set>
 
 #include "comm/agreement.h"
@@ -20,6 +21,10 @@ namespace {
 /// Gradients are reduced in buckets of about this many elements: few calls, and a small buffer.
 constexpr int64_t kBucketElements = int64_t{1} << 24;
 
+/// The loss widens so many logits at a time, and keeps none: in a long sequence, float32 copies of
+/// them all would be the largest tensors of the step.
+constexpr int64_t kChunkElements = int64_t{1} << 24;
+
 void check_labels(const at::Tensor& labels) {
   require(labels.defined() && labels.scalar_type() == at::kLong, "labels must be int64, got {}",
           labels);
@@ -31,6 +36,40 @@ at::Tensor summed(const Communicator& group, const at::Tensor& own) {
   return sum;
 }
 
+/// Calls `visit(first, count)` for consecutive chunks of the tokens of [tokens, vocabulary] logits.
+template <class Visit>
+void for_each_chunk(const at::Tensor& logits, const Visit& visit) {
+  const int64_t tokens = logits.size(0);
+  const int64_t chunk = std::max<int64_t>(kChunkElements / std::max<int64_t>(logits.size(1), 1), 1);
+  for (int64_t first = 0; first < tokens; first += chunk) {
+    visit(first, std::min(chunk, tokens - first));
+  }
+}
+
+at::Tensor cross_entropy_sum(const at::Tensor& logits, const at::Tensor& labels) {
+  at::Tensor sum = logits.new_zeros({}, sum_type(logits.scalar_type()));
+  for_each_chunk(logits, [&](int64_t first, int64_t count) {
+    sum.add_(at::cross_entropy_loss(widened(logits.narrow(0, first, count)),
+                                    labels.narrow(0, first, count), {}, at::Reduction::Sum,
+                                    kIgnoredLabel));
+  });
+  return sum;
+}
+
+at::Tensor cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& labels,
+                                  const at::Tensor& grad_sum) {
+  at::Tensor gradient = logits.new_empty(logits.sizes());
+  for_each_chunk(logits, [&](int64_t first, int64_t count) {
+    const at::Tensor targets = labels.narrow(0, first, count).unsqueeze(1);
+    const at::Tensor columns = targets.clamp_min(0);
+    const at::Tensor part = widened(logits.narrow(0, first, count)).softmax(1);
+    part.scatter_(1, columns, part.gather(1, columns).sub_(1));
+    part.mul_(grad_sum).masked_fill_(targets.eq(kIgnoredLabel), 0);
+    gradient.narrow(0, first, count).copy_(part);
+  });
+  return gradient;
+}
+
 /// This rank's sum of cross-entropies, in float32 or wider.
 at::Tensor own_loss(const at::Tensor& logits, const at::Tensor& labels) {
   check_labels(labels);
@@ -38,8 +77,15 @@ at::Tensor own_loss(const at::Tensor& logits, const at::Tensor& labels) {
               logits.sizes().slice(0, labels.dim()) == labels.sizes(),
           "logits must be shaped like the labels with the vocabulary added, got {} for {}", logits,
           labels);
-  return at::cross_entropy_loss(widened(logits).reshape({labels.numel(), logits.size(-1)}),
-                                labels.reshape({-1}), {}, at::Reduction::Sum, kIgnoredLabel);
+  const at::Tensor rows = logits.reshape({labels.numel(), logits.size(-1)});
+  const at::Tensor targets = labels.reshape({-1});
+  const auto forward = [&] {
+    return Recorded{.outputs = {cross_entropy_sum(rows, targets)}, .saved = {rows, targets}};
+  };
+  const auto backward = [](const Tensors& grads, const Tensors& saved) {
+    return Tensors{cross_entropy_gradient(saved[0], saved[1], grads.front())};
+  };
+  return differentiable({rows}, forward, backward).front();
 }
 
 /// The gradients that any rank has, with zeros made for those that this rank lacks.

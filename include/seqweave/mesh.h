@@ -11,6 +11,10 @@
 
 namespace seqweave {
 
+namespace detail {
+struct MeshAccess;
+}
+
 /// One rank's view of the data x sequence x model grid. Copies refer to the same groups.
 ///
 /// The factories are collective. They duplicate the communicators they are given, and leave MPI's
@@ -39,6 +43,8 @@ class Mesh {
   [[nodiscard]] const Communicator& replicas() const { return replicas_; }
 
  private:
+  friend struct detail::MeshAccess;
+
   c10::Device device_;
   Communicator sequence_;
   Communicator model_;

@@ -1,0 +1,101 @@
+#include "comm/process_group_transport.h"
+
+#include <ATen/ops/empty.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "comm/transport.h"
+#include "support/check.h"
+
+namespace seqweave::comm {
+namespace {
+
+using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+/// Gloo moves only some types.
+at::Tensor as_bytes(const at::Tensor& flat) {
+  return flat.as_strided({flat.numel()}, {1}).view(at::kByte);
+}
+
+std::vector<int64_t> in_bytes(at::IntArrayRef counts, const at::Tensor& tensor) {
+  std::vector<int64_t> bytes = counts.vec();
+  for (int64_t& count : bytes) count *= tensor.element_size();
+  return bytes;
+}
+
+/// With NCCL, wait() makes the current stream wait, not the host.
+class GroupChannel final : public detail::DataChannel {
+ public:
+  explicit GroupChannel(Group group) : group_(std::move(group)) {}
+
+  void all_reduce_sum(const at::Tensor& tensor) override {
+    std::vector<at::Tensor> tensors{tensor};
+    group_->allreduce(tensors)->wait();
+  }
+
+  void broadcast(const at::Tensor& tensor, int root) override {
+    std::vector<at::Tensor> tensors{as_bytes(tensor)};
+    c10d::BroadcastOptions options;
+    options.rootRank = root;
+    group_->broadcast(tensors, options)->wait();
+  }
+
+  void all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_counts,
+                  at::IntArrayRef input_counts) override {
+    at::Tensor to = as_bytes(output);
+    at::Tensor from = as_bytes(input);
+    std::vector<int64_t> to_counts = in_bytes(output_counts, output);
+    std::vector<int64_t> from_counts = in_bytes(input_counts, input);
+    group_->alltoall_base(to, from, to_counts, from_counts)->wait();
+  }
+
+ private:
+  Group group_;
+};
+
+class GroupTransport final : public detail::Transport {
+ public:
+  GroupTransport(const Group& host, const Group& device)
+      : rank_(device->getRank()), size_(device->getSize()), host_(host), device_(device) {
+    require(host->getRank() == rank_ && host->getSize() == size_,
+            "this is rank {} of {} in the process group, but {} of {} in its host group", rank_,
+            size_, host->getRank(), host->getSize());
+  }
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  // As an all-to-all, which is one step where Gloo's all-gather is a ring.
+  void all_gather(std::span<const std::byte> own, std::span<std::byte> all) override {
+    const at::Tensor sent = at::empty({std::ssize(all)}, at::kByte);
+    const at::Tensor received = at::empty({std::ssize(all)}, at::kByte);
+    auto* next = static_cast<std::byte*>(sent.mutable_data_ptr());
+    for (int peer = 0; peer < size_; ++peer) next = std::ranges::copy(own, next).out;
+    const std::vector<int64_t> counts(size_, std::ssize(own));
+    host_.all_to_all(received, sent, counts, counts);
+    std::copy_n(static_cast<const std::byte*>(received.const_data_ptr()), all.size(), all.begin());
+  }
+
+  detail::DataChannel& channel(c10::Device device) override {
+    return device.is_cpu() ? host_ : device_;
+  }
+
+ private:
+  int rank_;
+  int size_;
+  GroupChannel host_;
+  GroupChannel device_;
+};
+
+}  // namespace
+
+Communicator over_process_groups(const c10::IValue& host, const c10::IValue& device) {
+  return Communicator(std::make_shared<GroupTransport>(host.toCustomClass<c10d::ProcessGroup>(),
+                                                       device.toCustomClass<c10d::ProcessGroup>()));
+}
+
+}  // namespace seqweave::comm

@@ -1,0 +1,243 @@
+// The library's objects as torch classes. The package wraps them; none is public.
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+#include <torch/custom_class.h>
+#include <torch/library.h>
+
+#include <optional>
+#include <span>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "comm/agreement.h"
+#include "comm/mesh_access.h"
+#include "comm/mesh_shape.h"
+#include "comm/process_group_transport.h"
+#include "python/bindings/options.h"
+#include "seqweave/training.h"
+#include "src/layer.h"
+#include "support/check.h"
+#include "support/hash.h"
+
+namespace seqweave::python {
+namespace {
+
+using detail::Layer;
+using detail::MeshAccess;
+using Optional = std::optional<at::Tensor>;
+
+template <class Value>
+struct Holder : torch::CustomClassHolder {
+  explicit Holder(Value held) : value(std::move(held)) {}
+  Value value;
+};
+
+template <class Value>
+using Held = c10::intrusive_ptr<Holder<Value>>;
+
+template <class Value>
+Held<Value> hold(Value value) {
+  return c10::make_intrusive<Holder<Value>>(std::move(value));
+}
+
+/// A process group carries tensors on any device, so a mesh takes that of each call.
+Mesh for_tensor(const Held<Mesh>& mesh, const at::Tensor& tensor) {
+  return MeshAccess::on_device(mesh->value, tensor.device());
+}
+
+/// The Python function that the package has filed under `handle`.
+LocalAttention python_attention(int64_t handle) {
+  const auto call = [handle](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                             const AttentionOptions& options, const Placement& /*placement*/) {
+    require(!options.key_mask.defined() && !options.document_ids.defined(),
+            "the sharding has padding or documents, which only seqweave.attention applies; pass "
+            "masks to your own function as arguments, and leave the sharding out");
+    static const c10::OperatorHandle op =
+        c10::Dispatcher::singleton().findSchemaOrThrow("seqweave::_call_python", "");
+    c10::Stack stack{handle, q, k, v};
+    op.callBoxed(stack);
+    return stack.front().toTensor();
+  };
+  return {"local_attention", call};
+}
+
+std::string fingerprint(const at::Tensor& tensor) {
+  if (!tensor.defined()) return "none";
+  const at::Tensor values = tensor.to(at::kCPU, at::kLong).contiguous();
+  const Hash hash(std::span(values.const_data_ptr<int64_t>(), values.numel()));
+  return fmt::format("{} with hash {:016x}", tensor.sizes().vec(), hash.value());
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor, Held<Sharding>> shard_same_batch(
+    const Held<Mesh>& mesh, const at::Tensor& tokens, const Optional& labels,
+    const Optional& key_mask, const Optional& document_ids) {
+  const Batch batch{.tokens = tokens,
+                    .labels = labels.value_or(at::Tensor()),
+                    .key_mask = key_mask.value_or(at::Tensor()),
+                    .document_ids = document_ids.value_or(at::Tensor())};
+  const Communicator& group = mesh->value.sequence();
+  std::optional<ShardedBatch> sharded;
+  comm::agree(group, "shard_batch", [&](comm::Proposal& proposal) {
+    sharded = shard_batch(for_tensor(mesh, tokens), batch);
+    if (group.size() == 1) return;
+    for (const auto& [name, tensor] : {std::pair{"tokens", batch.tokens},
+                                       {"labels", batch.labels},
+                                       {"key_mask", batch.key_mask},
+                                       {"document_ids", batch.document_ids}}) {
+      proposal.add(fmt::format("the batch's {} (a sequence group must load one batch)", name),
+                   fingerprint(tensor));
+    }
+  });
+  const ShardedBatch& own = sharded.value();
+  return {own.tokens, own.labels, own.positions, hold(own.sharding)};
+}
+
+void make_options(const c10::OperatorHandle& /*op*/, c10::Stack* stack) {
+  AttentionOptions options = read_options(torch::jit::pop(*stack, kOptionCount));
+  stack->emplace_back(hold(std::move(options)));
+}
+
+void bind_config(torch::Library& library) {
+  library.class_<Holder<Config>>("_Config")
+      .def_static("load",
+                  [](const std::string& file, const std::vector<std::string>& overrides) {
+                    return hold(Config::load(file, overrides));
+                  })
+      .def_static("parse",
+                  [](const std::string& json, const std::vector<std::string>& overrides) {
+                    return hold(Config::parse(json, overrides));
+                  })
+      .def("notices", [](const Held<Config>& self) { return self->value.notices; })
+      .def("timeout_seconds", [](const Held<Config>& self) { return self->value.timeout_seconds; })
+      .def("mesh_shape", [](const Held<Config>& self, const Held<Communicator>& all) {
+        std::vector<int64_t> sizes;
+        comm::agree(all->value, "making the mesh", [&](comm::Proposal& proposal) {
+          const comm::MeshShape shape = comm::mesh_shape(self->value, all->value.size());
+          sizes = {shape.data, shape.sequence, shape.model};
+          proposal.add("the data, sequence and model sizes", sizes);
+        });
+        return sizes;
+      });
+}
+
+void bind_attention(torch::Library& library) {
+  library.class_<Holder<AttentionOptions>>("_Options");
+  library.def(
+      fmt::format("_options({}) -> __torch__.torch.classes.seqweave._Options", kOptionsSchema)
+          .c_str(),
+      torch::CppFunction::makeFromBoxedFunction<make_options>());
+  library.def("_call_python(int handle, Tensor q, Tensor k, Tensor v) -> Tensor");
+
+  using Self = Held<LocalAttention>;
+  library.class_<Holder<LocalAttention>>("_Attention")
+      .def_static("flash", [] { return hold(flash_attention()); })
+      .def_static("python", [](int64_t handle) { return hold(python_attention(handle)); })
+      .def_static("from_config",
+                  [](const Held<Config>& config, int64_t layer) {
+                    return hold(make_attention(config->value, layer));
+                  })
+      .def("attend",
+           [](const Self& self, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+              const Held<AttentionOptions>& options) {
+             return self->value(q, k, v, options->value);
+           })
+      .def("explain", [](const Self& self, const at::Tensor& q, const at::Tensor& k,
+                         const at::Tensor& v, const Held<AttentionOptions>& options) {
+        return self->value.explain(q, k, v, options->value);
+      });
+}
+
+void bind_communicator(torch::Library& library) {
+  using Self = Held<Communicator>;
+  library.class_<Holder<Communicator>>("_Communicator")
+      .def_static("alone", [] { return hold(Communicator()); })
+      .def_static("over",
+                  [](const c10::IValue& host, const c10::IValue& device) {
+                    return hold(comm::over_process_groups(host, device));
+                  })
+      .def("shard_lengths",
+           [](const Self& self, const std::string& operation, int64_t tokens) {
+             return comm::agree(self->value, operation, [&](comm::Proposal& proposal) {
+               proposal.add("the step", "exchanging shard lengths");
+               proposal.tokens = tokens;
+             });
+           })
+      // Takes the place of an operation that the other ranks have begun, and throws on all.
+      .def("refuse", [](const Self& self, const std::string& operation, const std::string& why) {
+        comm::agree(self->value, operation,
+                    [&](comm::Proposal& /*proposal*/) { throw Error(why); });
+      });
+}
+
+void bind_mesh(torch::Library& library) {
+  library.class_<Holder<Sharding>>("_Sharding")
+      .def("sequence_length",
+           [](const Held<Sharding>& self) { return self->value.sequence_length(); })
+      .def("shard", [](const Held<Sharding>& self, const at::Tensor& whole, int64_t dim) {
+        return self->value.shard(whole, dim);
+      });
+
+  using Group = Held<Communicator>;
+  using Self = Held<Mesh>;
+  library.class_<Holder<Mesh>>("_Mesh")
+      .def_static(
+          "over",
+          [](const Group& sequence, const Group& model, const Group& data, const Group& replicas) {
+            return hold(MeshAccess::from_groups(sequence->value, model->value, data->value,
+                                                replicas->value));
+          })
+      .def("shard_batch", &shard_same_batch)
+      .def("gather_sequence",
+           [](const Self& self, const at::Tensor& shard,
+              const std::optional<Held<Sharding>>& sharding, int64_t dim) {
+             const Mesh mesh = for_tensor(self, shard);
+             return sharding ? gather_sequence(mesh, shard, (*sharding)->value, dim)
+                             : gather_sequence(mesh, shard, dim);
+           })
+      .def("count_valid_tokens",
+           [](const Self& self, const at::Tensor& labels) {
+             return count_valid_tokens(for_tensor(self, labels), labels);
+           })
+      .def("token_weighted_loss", [](const Self& self, const at::Tensor& logits,
+                                     const at::Tensor& labels, const Optional& valid_tokens) {
+        return token_weighted_loss(for_tensor(self, logits), logits, labels,
+                                   valid_tokens.value_or(at::Tensor()));
+      });
+}
+
+void bind_layer(torch::Library& library) {
+  library.class_<Holder<Layer>>("_Layer")
+      .def_static(
+          "make",
+          [](const Held<Mesh>& mesh, c10::Device device, int64_t num_heads, int64_t num_kv_heads,
+             bool sequence_first, const Held<LocalAttention>& attention) {
+            return hold(Layer(MeshAccess::on_device(mesh->value, device), num_heads, num_kv_heads,
+                              sequence_first, attention->value));
+          })
+      .def("local_heads",
+           [](const Held<Layer>& self) {
+             const auto [query, kv] = self->value.plan().of_model_rank();
+             return std::vector<int64_t>{query.first, query.count, kv.first, kv.count};
+           })
+      .def("attend", [](const Held<Layer>& self, const at::Tensor& q, const at::Tensor& k,
+                        const at::Tensor& v, const Held<AttentionOptions>& options,
+                        const std::optional<Held<Sharding>>& sharding, bool training) {
+        return self->value.forward({q, k, v}, options->value,
+                                   sharding ? &(*sharding)->value : nullptr, training);
+      });
+}
+
+}  // namespace
+
+// A class must be bound before the first signature that names it.
+TORCH_LIBRARY_FRAGMENT(seqweave, library) {
+  bind_communicator(library);
+  bind_config(library);
+  bind_attention(library);
+  bind_mesh(library);
+  bind_layer(library);
+}
+
+}  // namespace seqweave::python

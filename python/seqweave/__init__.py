@@ -1,0 +1,31 @@
+"""Attention over a sequence that is split across ranks.
+
+The public names are those below, and those of `seqweave.compat.deepspeed` and
+`seqweave.transformers`. What the C++ library refuses is a `RuntimeError`.
+"""
+
+from seqweave._attention import attention, explain
+from seqweave._config import Config, make_attention
+from seqweave._layer import DistributedAttention
+from seqweave._layout import BlockLayout
+from seqweave._loss import count_valid_tokens, token_weighted_loss
+from seqweave._mesh import Mesh
+from seqweave._sampler import DistributedSampler
+from seqweave._sharding import ShardedBatch, Sharding, gather_sequence, shard_batch
+
+__all__ = [
+    "BlockLayout",
+    "Config",
+    "DistributedAttention",
+    "DistributedSampler",
+    "Mesh",
+    "ShardedBatch",
+    "Sharding",
+    "attention",
+    "count_valid_tokens",
+    "explain",
+    "gather_sequence",
+    "make_attention",
+    "shard_batch",
+    "token_weighted_loss",
+]

@@ -1,0 +1,111 @@
+"""The data x sequence x model grid of ranks."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from seqweave._config import Config
+from seqweave._groups import communicator, default_group
+from seqweave._native import classes
+
+
+class Mesh:
+    """One rank's view of the data x sequence x model grid. Making one is collective.
+
+    Args:
+        sequence_group: The ranks that share a sequence. `None` is the default group.
+        model_group: The ranks between which heads are split for tensor parallelism, if any.
+        data_group: The ranks that hold the same part of different samples. Without it, the loss
+            and dropout cover this sequence group only.
+        replica_group: The ranks that hold the same weights: data x sequence. It is needed only if
+            it is neither one of those two groups nor all ranks.
+
+    Attributes:
+        sequence_group, model_group, data_group, replica_group: As above; `None` where there is no
+            such group. Give `replica_group` to DDP or FSDP.
+        sequence_rank, sequence_size, model_rank, model_size, data_rank, data_size: This rank's
+            place in each group.
+    """
+
+    def __init__(
+        self,
+        sequence_group: ProcessGroup | None = None,
+        *,
+        model_group: ProcessGroup | None = None,
+        data_group: ProcessGroup | None = None,
+        replica_group: ProcessGroup | None = None,
+    ) -> None:
+        self.sequence_group = default_group() if sequence_group is None else sequence_group
+        self.model_group = model_group
+        self.data_group = data_group
+        self._sequence = communicator(self.sequence_group)
+        model, data = communicator(model_group), communicator(data_group)
+        self.sequence_rank, self.sequence_size = _place_in(self.sequence_group)
+        self.model_rank, self.model_size = _place_in(model_group)
+        self.data_rank, self.data_size = _place_in(data_group)
+        self.replica_group = self._replicas(replica_group)
+        self._native = classes._Mesh.over(
+            self._sequence, model, data, communicator(self.replica_group)
+        )
+
+    @classmethod
+    def from_config(cls, config: Config) -> Mesh:
+        """Splits the default group by the config's sizes, with its timeout. All ranks call this.
+
+        Model ranks vary fastest, then sequence ranks, then data ranks.
+        """
+        world = default_group()
+        shape = config._native.mesh_shape(communicator(world))
+        if world is None:
+            return cls()
+        grid = torch.arange(world.size(), device="cpu").view(shape)
+        timeout = datetime.timedelta(seconds=config._native.timeout_seconds())
+
+        # A group costs NCCL buffers, so axes with the same ranks share one.
+        @functools.cache
+        def split(groups: tuple[tuple[int, ...], ...]) -> ProcessGroup:
+            own: ProcessGroup = dist.new_subgroups_by_enumeration(
+                [list(group) for group in groups], timeout=timeout
+            )[0]
+            return own
+
+        def along(*axes: int) -> ProcessGroup:
+            rows = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+            return split(tuple(map(tuple, rows.flatten(0, -2).tolist())))
+
+        return cls(along(1), model_group=along(2), data_group=along(0), replica_group=along(0, 1))
+
+    def _replicas(self, given: ProcessGroup | None) -> ProcessGroup | None:
+        size = self.data_size * self.sequence_size
+        if given is not None:
+            if given.size() != size:
+                raise ValueError(
+                    f"replica_group has {given.size()} ranks, but data x sequence is "
+                    f"{self.data_size} x {self.sequence_size}"
+                )
+            return given
+        if self.data_size == 1:
+            return self.sequence_group
+        if self.sequence_size == 1:
+            return self.data_group
+        if size == dist.get_world_size():
+            return default_group()
+        raise ValueError(f"this mesh needs a replica_group of the {size} data x sequence ranks")
+
+    def __deepcopy__(self, _memo: dict[int, Any]) -> Mesh:
+        return self
+
+    def __repr__(self) -> str:
+        return (
+            f"Mesh(data={self.data_size}, sequence={self.sequence_size}, model={self.model_size})"
+        )
+
+
+def _place_in(group: ProcessGroup | None) -> tuple[int, int]:
+    return (0, 1) if group is None else (group.rank(), group.size())

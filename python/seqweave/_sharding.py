@@ -1,0 +1,111 @@
+"""Splitting a batch along the sequence, and joining shards."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqweave._groups import together
+from seqweave._mesh import Mesh
+
+
+class Sharding:
+    """Which tokens each rank of a sequence group holds, with the batch's padding and documents.
+
+    `shard_batch` makes it. Pass it to the layer as `sharding=`.
+    """
+
+    def __init__(self, _native: Any) -> None:
+        self._native = _native
+
+    @property
+    def sequence_length(self) -> int:
+        """The tokens of the whole sequence."""
+        return int(self._native.sequence_length())
+
+    @torch.compiler.disable
+    def shard(self, whole: Tensor, dim: int = 1) -> Tensor:
+        """Returns this rank's part of a tensor that spans the sequence along `dim`."""
+        part: Tensor = self._native.shard(whole, dim)
+        return part
+
+
+class ShardedBatch(NamedTuple):
+    """One rank's part of a batch.
+
+    Attributes:
+        tokens: `[batch, local tokens]`.
+        labels: `[batch, local tokens]`: what follows each token, or -100.
+        positions: `[local tokens]`: the positions in the whole sequence.
+        sharding: For the layer.
+    """
+
+    tokens: Tensor
+    labels: Tensor
+    positions: Tensor
+    sharding: Sharding
+
+
+@torch.compiler.disable
+def shard_batch(
+    mesh: Mesh,
+    tokens: Tensor,
+    *,
+    labels: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    document_ids: Tensor | None = None,
+) -> ShardedBatch:
+    """Deals out shards whose lengths differ by at most one, on the device of `tokens`.
+
+    Every rank of the sequence group passes the same `[batch, tokens]` tensors. That is verified,
+    which reads them on the host. Labels are shifted before the split, so none is lost between
+    shards; none reaches into another document, or from or to padding.
+
+    Args:
+        mesh: The ranks.
+        tokens: Integers.
+        labels: Aligned with the tokens, not shifted. `None` means the tokens themselves.
+        key_mask: As for `attention`.
+        document_ids: As for `attention`.
+    """
+    with together(mesh._sequence, "shard_batch"):
+        check_tensors(tokens=tokens)
+        given = {"labels": labels, "key_mask": key_mask, "document_ids": document_ids}
+        check_tensors(**{name: value for name, value in given.items() if value is not None})
+    own, own_labels, positions, native = mesh._native.shard_batch(
+        tokens, labels, key_mask, document_ids
+    )
+    return ShardedBatch(own, own_labels, positions, Sharding(native))
+
+
+@torch.compiler.disable
+def gather_sequence(
+    mesh: Mesh, shard: Tensor, dim: int = 1, *, sharding: Sharding | None = None
+) -> Tensor:
+    """Joins the sequence group's shards along `dim`, on every rank.
+
+    In backward a shard gets the sum of all ranks' gradients.
+    """
+    with together(mesh._sequence, "gather_sequence"):
+        check_tensors(shard=shard)
+        native = native_sharding(sharding)
+    whole: Tensor = mesh._native.gather_sequence(shard, native, dim)
+    return whole
+
+
+def native_sharding(sharding: Sharding | None) -> Any:
+    """The library's object inside a sharding."""
+    if sharding is None:
+        return None
+    if not isinstance(sharding, Sharding):
+        raise TypeError(f"sharding must be a Sharding, got {type(sharding).__name__}")
+    return sharding._native
+
+
+def check_tensors(**values: object) -> None:
+    """PyTorch would refuse other values before the library could tell the other ranks."""
+    for name, value in values.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

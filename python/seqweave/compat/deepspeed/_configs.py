@@ -1,0 +1,129 @@
+"""The sparsity config classes. Each names a mode of the library, which builds the layout.
+
+Their fields are the keys of the `sparse_attention` section (docs/sparse-layouts.md), in
+DeepSpeed's order and with its class defaults.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from seqweave._layout import BlockLayout
+
+
+@dataclass(eq=False)
+class SparsityConfig:
+    """The base class. For a pattern of your own, derive from it and override `make_layout`."""
+
+    num_heads: int
+    block: int = 16
+    different_layout_per_head: bool = False
+
+    @property
+    def num_layout_heads(self) -> int:
+        """How many heads have a layout of their own."""
+        return self.num_heads if self.different_layout_per_head else 1
+
+    def setup_layout(self, seq_len: int) -> Tensor:
+        """Returns an int64 `[heads, n, n]` layout with no block set."""
+        blocks = -(-seq_len // self.block)
+        return torch.zeros(self.num_heads, blocks, blocks, dtype=torch.int64)
+
+    def check_and_propagate_first_head_layout(self, layout: Tensor) -> Tensor:
+        """Copies head 0 to the other heads, unless each has a layout of its own."""
+        layout[self.num_layout_heads :] = layout[0]
+        return layout
+
+    def make_layout(self, seq_len: int) -> Tensor:
+        """Returns the int64 `[heads, n, n]` layout for a length, on the CPU."""
+        raise NotImplementedError(
+            "SparsityConfig has no pattern; use one of its subclasses, such as FixedSparsityConfig"
+        )
+
+
+@dataclass(eq=False)
+class _ModeConfig(SparsityConfig):
+    _mode: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        # Checks the fields now, as DeepSpeed does.
+        self._layout(0)
+
+    def make_layout(self, seq_len: int) -> Tensor:
+        """Returns the int64 `[heads, n, n]` layout for a length, on the CPU."""
+        return self._layout(seq_len).to_dense().long()
+
+    def _layout(self, seq_len: int) -> BlockLayout:
+        section = {key.name: getattr(self, key.name) for key in fields(self)}
+        return BlockLayout.from_config({"mode": self._mode, **section}, self.num_heads, seq_len)
+
+
+@dataclass(eq=False)
+class DenseSparsityConfig(_ModeConfig):
+    """Every block."""
+
+    _mode = "dense"
+
+
+@dataclass(eq=False)
+class FixedSparsityConfig(_ModeConfig):
+    """Windows of one size, each with global blocks that the other windows see."""
+
+    _mode = "fixed"
+    num_local_blocks: int = 4
+    num_global_blocks: int = 1
+    attention: str = "bidirectional"
+    horizontal_global_attention: bool = False
+    num_different_global_patterns: int = 1
+
+
+@dataclass(eq=False)
+class VariableSparsityConfig(_ModeConfig):
+    """Windows of listed sizes, listed global blocks, and random blocks fixed by `seed`."""
+
+    _mode = "variable"
+    num_random_blocks: int = 0
+    local_window_blocks: Sequence[int] = field(default_factory=lambda: [4])
+    global_block_indices: Sequence[int] = field(default_factory=lambda: [0])
+    global_block_end_indices: Sequence[int] | None = None
+    attention: str = "bidirectional"
+    horizontal_global_attention: bool = False
+    _: KW_ONLY
+    seed: int = 0
+
+
+@dataclass(eq=False)
+class BigBirdSparsityConfig(_ModeConfig):
+    """A sliding window, leading global blocks, and random blocks fixed by `seed`."""
+
+    _mode = "bigbird"
+    num_random_blocks: int = 1
+    num_sliding_window_blocks: int = 3
+    num_global_blocks: int = 1
+    attention: str = "bidirectional"
+    _: KW_ONLY
+    seed: int = 0
+
+
+@dataclass(eq=False)
+class BSLongformerSparsityConfig(_ModeConfig):
+    """A sliding window and listed global blocks."""
+
+    _mode = "bslongformer"
+    num_sliding_window_blocks: int = 3
+    global_block_indices: Sequence[int] = field(default_factory=lambda: [0])
+    global_block_end_indices: Sequence[int] | None = None
+    attention: str = "bidirectional"
+
+
+@dataclass(eq=False)
+class LocalSlidingWindowSparsityConfig(_ModeConfig):
+    """A sliding window alone."""
+
+    _mode = "local"
+    different_layout_per_head: bool = field(default=False, init=False)
+    num_sliding_window_blocks: int = 3
+    attention: str = "unidirectional"

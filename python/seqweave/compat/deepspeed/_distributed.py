@@ -1,0 +1,120 @@
+"""DistributedAttention with DeepSpeed's signatures."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqweave import _layer
+from seqweave._groups import together
+
+_ABSENT: Any = object()
+
+
+class DistributedAttention(_layer.DistributedAttention):
+    """`seqweave.DistributedAttention`, called as DeepSpeed's class is.
+
+    Args:
+        local_attention: Any callable of q, k and v.
+        sequence_process_group: The ranks that share the sequence. `None` is the default group.
+        scatter_idx: The dimension of the heads.
+        gather_idx: The dimension of the tokens, in calls without `batch_dim_idx`.
+        sp_stream: A CUDA stream whose work each call waits for. The exchange does not run on it.
+    """
+
+    def __init__(
+        self,
+        local_attention: Callable[..., Tensor],
+        sequence_process_group: ProcessGroup | None,
+        scatter_idx: int = 2,
+        gather_idx: int = 0,
+        sp_stream: torch.cuda.Stream | None = None,
+    ) -> None:
+        super().__init__(local_attention, sequence_process_group, scatter_idx, gather_idx)
+        self.spg = sequence_process_group
+        self.sp_stream = sp_stream
+
+    @torch.compiler.disable
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch_dim_idx: Any = _ABSENT,
+        rotary_pos_emb: Any = _ABSENT,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Attends over the whole sequence, and returns this rank's tokens of the result.
+
+        If the fourth argument is absent or not an integer, this is DeepSpeed's older form, in which
+        all arguments after `value` are for the local attention.
+
+        Args:
+            query: This rank's tokens.
+            key: The same, with a number of heads that divides the query's.
+            value: Like `key`.
+            batch_dim_idx: The dimension of the batch, 0 or 1.
+            rotary_pos_emb: Cosines and sines for the whole sequence, each `[tokens, 1, 1, dim]`.
+            *args: For the local attention.
+            **kwargs: For the local attention, except `sharding`.
+        """
+        tokens_dim = self.gather_idx
+        group = self._current_mesh()._sequence
+        with together(group, "DistributedAttention"):
+            if isinstance(batch_dim_idx, numbers.Integral) and not isinstance(batch_dim_idx, bool):
+                tokens_dim = self._tokens_dim(int(batch_dim_idx))
+            elif batch_dim_idx is not _ABSENT:
+                given = [x for x in (batch_dim_idx, rotary_pos_emb) if x is not _ABSENT]
+                args, rotary_pos_emb = (*given, *args), None
+        if self.sp_stream is not None:
+            torch.cuda.current_stream(self.sp_stream.device).wait_stream(self.sp_stream)
+
+        if rotary_pos_emb is not None and rotary_pos_emb is not _ABSENT:
+            # Before the exchange, so that seqweave.attention still runs inside the library.
+            with together(group, "DistributedAttention"):
+                _layer.check_four_dimensions(query, key, value)
+            lengths = group.shard_lengths("DistributedAttention", query.size(tokens_dim))
+            with together(group, "DistributedAttention"):
+                rank = self._current_mesh().sequence_rank
+                cos, sin = (_own_rows(x, tokens_dim, lengths, rank) for x in rotary_pos_emb)
+                query, key = _rotated(query, cos, sin), _rotated(key, cos, sin)
+        sharding = kwargs.pop("sharding", None)
+        out: Tensor = self._attend((query, key, value), tokens_dim, sharding, args, kwargs)
+        return out
+
+    def _tokens_dim(self, batch_dim: int) -> int:
+        if batch_dim not in (0, 1) or batch_dim == self.scatter_idx:
+            raise ValueError(
+                f"batch_dim_idx must be 0 or 1 and not scatter_idx, got {batch_dim}; an integer "
+                "in the fourth place is always batch_dim_idx, so write a dropout as a float"
+            )
+        return 3 - batch_dim - self.scatter_idx
+
+
+def _own_rows(table: Tensor, tokens_dim: int, lengths: Sequence[int], rank: int) -> Tensor:
+    """This rank's part of a rotary table, with its tokens where the query has them."""
+    total = sum(lengths)
+    if table.dim() != 4 or total not in table.shape[:2]:
+        raise ValueError(
+            f"rotary_pos_emb must cover the whole sequence, [{total}, 1, 1, dim], got "
+            f"{list(table.shape)}"
+        )
+    # DeepSpeed swaps the first two dimensions, whatever batch_dim_idx is.
+    source = 1 if tokens_dim == 0 else 0
+    if table.size(source) != total:
+        source = 1 - source
+    own = table.narrow(source, sum(lengths[:rank]), lengths[rank])
+    return own.movedim(source, tokens_dim)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns the pairs (i, i + width / 2) of the leading dimensions that the tables cover."""
+    width = cos.size(-1)
+    turned, kept = heads[..., :width], heads[..., width:]
+    first, second = turned.chunk(2, -1)
+    turned = turned * cos + torch.cat((-second, first), -1) * sin
+    return torch.cat((turned.to(heads.dtype), kept), -1)

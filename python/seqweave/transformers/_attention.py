@@ -1,0 +1,148 @@
+"""The attention function that Transformers calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from seqweave._attention import attention
+from seqweave._groups import together
+from seqweave._layer import DistributedAttention
+from seqweave._mesh import Mesh
+from seqweave._sharding import Sharding
+from seqweave.transformers._masks import NO_CACHE, Mask, describe_mask, documents_of
+
+# Models hand all their keywords down. These do not change the attention; any other is refused.
+_UNRELATED_KEYWORDS = frozenset(
+    {
+        "cache_position",
+        "ignore_index",
+        "labels",
+        "logits_to_keep",
+        "num_items_in_batch",
+        "output_hidden_states",
+        "output_router_logits",
+        "return_dict",
+        "shift_labels",
+        "use_cache",
+    }
+)
+
+
+def register(group: Mesh | ProcessGroup | None = None, *, name: str = "seqweave") -> str:
+    """Makes Seqweave an attention implementation of Transformers. Collective.
+
+    Args:
+        group: The mesh, or just the sequence group. `None` is the default group.
+        name: Registering a name again also changes the models that already use it.
+
+    Returns:
+        The name, for `attn_implementation=` or `model.set_attn_implementation`.
+    """
+    AttentionInterface.register(name, _Attention(group if isinstance(group, Mesh) else Mesh(group)))
+    AttentionMaskInterface.register(name, describe_mask)
+    return name
+
+
+def config_of(model: Any) -> Any:
+    """The config of a model, also inside DDP."""
+    return model.config if hasattr(model, "config") else model.module.config
+
+
+def mesh_of(model: Any) -> Mesh:
+    """The mesh that a model's attention was registered with."""
+    name = config_of(model)._attn_implementation
+    function = AttentionInterface().get(name)
+    if not isinstance(function, _Attention):
+        raise ValueError(
+            f'the model\'s attention is "{name}", which would see only its own shard; load it '
+            "with attn_implementation=seqweave.transformers.register(mesh)"
+        )
+    return function.mesh
+
+
+class _Attention:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self._layer = DistributedAttention(attention, mesh=mesh)
+
+    @torch.compiler.disable
+    def __call__(
+        self,
+        module: torch.nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        *,
+        sharding: Sharding | None = None,
+        position_ids: Tensor | None = None,
+        is_causal: bool | None = None,
+        sliding_window: int | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        deterministic: bool | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        with together(self.mesh._sequence, "DistributedAttention"):
+            if key.size(2) != query.size(2):
+                raise ValueError(NO_CACHE)
+            _check_keywords(others)
+            if attention_mask is None:
+                causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+                attention_mask = Mask(causal=causal, window=sliding_window)
+            mask = _usable(attention_mask)
+            token_masks = self._token_masks(mask, sharding, position_ids, query.size(0))
+        out = self._layer(
+            *(x.transpose(1, 2) for x in (query, key, value)),
+            sharding=sharding,
+            causal=mask.causal,
+            window=mask.window,
+            scale=scaling,
+            dropout=dropout,
+            softcap=softcap,
+            sinks=s_aux,
+            deterministic=deterministic or None,
+            **token_masks,
+        )
+        return out, None
+
+    def _token_masks(
+        self, mask: Mask, sharding: Sharding | None, position_ids: Tensor | None, batch: int
+    ) -> dict[str, Tensor | None]:
+        if sharding is not None:
+            if mask.key_mask is not None:
+                raise ValueError("give attention_mask to shard_batch, and not also to the model")
+            return {}
+        if self.mesh.sequence_size > 1:
+            raise ValueError(
+                f"the sequence is split over {self.mesh.sequence_size} ranks, but the attention "
+                "got no sharding: call model(**seqweave.transformers.shard_batch(model, batch)), "
+                f"with a model that hands its keywords on to its attention. {NO_CACHE}"
+            )
+        # Transformers looks for documents only where there is neither a mask nor a cache.
+        if position_ids is not None and position_ids.dim() == 2 and not mask.has_read_positions:
+            mask.document_ids = documents_of(position_ids.expand(batch, -1), mask.key_mask)
+            mask.has_read_positions = True
+        return {"key_mask": mask.key_mask, "document_ids": mask.document_ids}
+
+
+def _check_keywords(keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        if value is not None and value is not False and name not in _UNRELATED_KEYWORDS:
+            raise ValueError(f"Seqweave's attention cannot honour the model's argument {name}")
+
+
+def _usable(mask: object) -> Mask:
+    if not isinstance(mask, Mask):
+        raise ValueError(
+            "Seqweave's attention takes no ready-made mask; describe padding with a "
+            "[batch, tokens] attention_mask, and packed documents with position_ids"
+        )
+    if mask.unknown_rule:
+        raise ValueError(f"Seqweave's attention cannot honour the model's {mask.unknown_rule} mask")
+    return mask

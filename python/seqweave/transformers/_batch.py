@@ -1,0 +1,125 @@
+"""Splitting a Transformers batch along the sequence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqweave import _sharding
+from seqweave._groups import together
+from seqweave.transformers._attention import config_of, mesh_of
+from seqweave.transformers._masks import documents_of, real_tokens
+
+_TOKEN_KEYS = (
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "labels",
+    "shift_labels",
+    "token_type_ids",
+)
+# A packing collator can add these, which repeat what its position_ids say.
+_PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+def shard_batch(model: torch.nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns this rank's keywords for a causal language model: call `model(**inputs)`.
+
+    Every rank of the sequence group passes the same batch, which is verified. Padding and packed
+    documents travel in `inputs["sharding"]`. Labels come back as `inputs["shift_labels"]`, for
+    `seqweave.token_weighted_loss`; the model itself computes no loss.
+
+    Args:
+        model: One that uses the attention from `register`. It may be wrapped in DDP.
+        batch: `[batch, tokens]` tensors on the model's device: `input_ids`, and any of
+            `attention_mask`, `position_ids`, `labels`, `shift_labels` and `token_type_ids`.
+    """
+    mesh = mesh_of(model)
+    with together(mesh._sequence, "shard_batch"):
+        given = _token_tensors(batch)
+        tokens, positions = given["input_ids"], given.get("position_ids")
+        if mesh.sequence_size > 1:
+            _check_length(tokens.size(1), mesh.sequence_size)
+            reach = tokens.size(1) if positions is None else int(positions.max()) + 1
+            _check_model(config_of(model).get_text_config(), reach)
+        key_mask = real_tokens(given.get("attention_mask"))
+        documents = None if positions is None else documents_of(positions, key_mask)
+    own = _sharding.shard_batch(
+        mesh,
+        tokens,
+        labels=given.get("shift_labels", given.get("labels")),
+        key_mask=key_mask,
+        document_ids=documents,
+    )
+
+    inputs = {
+        "input_ids": own.tokens,
+        "position_ids": own.positions.expand_as(own.tokens),
+        "sharding": own.sharding,
+        "use_cache": False,
+    }
+    if "labels" in given:
+        inputs["shift_labels"] = own.labels
+    for name in given.keys() & {"position_ids", "shift_labels", "token_type_ids"}:
+        inputs[name] = own.sharding.shard(given[name]).contiguous()
+    return inputs
+
+
+def _token_tensors(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    given = {name: value for name, value in batch.items() if value is not None}
+    if "position_ids" in given:
+        given = {name: value for name, value in given.items() if name not in _PACKING_KEYS}
+    if "input_ids" not in given or given.keys() - set(_TOKEN_KEYS):
+        raise ValueError(
+            f"a batch must have input_ids, and may have {', '.join(_TOKEN_KEYS[1:])}; this one "
+            f"has {', '.join(given)}"
+        )
+    _sharding.check_tensors(**given)
+    shape = given["input_ids"].shape
+    if "position_ids" in given and given["position_ids"].shape == (1, shape[-1]):
+        given["position_ids"] = given["position_ids"].expand(shape)
+    for name, tensor in given.items():
+        if tensor.dim() != 2 or tensor.shape != shape:
+            raise ValueError(
+                f"{name} must be [batch, tokens] like input_ids, {list(shape)}, got "
+                f"{list(tensor.shape)}"
+            )
+    if "attention_mask" in given and (given["attention_mask"] > 1).any():
+        raise ValueError("attention_mask must hold 0 and 1; mark documents with position_ids")
+    return given
+
+
+def _check_length(tokens: int, ranks: int) -> None:
+    if tokens < ranks:
+        raise ValueError(
+            f"Transformers needs a token on each of the {ranks} ranks, but the batch has {tokens}; "
+            "pad it"
+        )
+
+
+def _check_model(config: Any, positions: int) -> None:
+    """Refuses the models that are known to look along the sequence outside their attention."""
+    if getattr(config, "is_encoder_decoder", False) or getattr(
+        config, "add_cross_attention", False
+    ):
+        raise ValueError("a model with cross-attention cannot be split along the sequence")
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := set(kinds) - {"attention", "full_attention", "sliding_attention"}:
+        raise ValueError(
+            f"the model's {', '.join(sorted(others))} layers cannot be split along the sequence"
+        )
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        kind = parameters.get("rope_type")
+        if kind == "dynamic":
+            limit = config.max_position_embeddings
+        elif kind == "longrope":
+            limit = parameters["original_max_position_embeddings"]
+        else:
+            continue
+        if positions > limit:
+            raise ValueError(
+                f'beyond {limit} positions, "{kind}" rotary frequencies depend on the last '
+                "position that a rank holds, and so would differ between ranks"
+            )

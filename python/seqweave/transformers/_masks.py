@@ -1,0 +1,102 @@
+"""Stands in for Transformers' masks: a description, never a tokens x tokens tensor."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+NO_CACHE = (
+    "Seqweave attends over whole sequences and cannot use a key-value cache or cross-attention; "
+    'to call generate, switch back with model.set_attn_implementation("sdpa")'
+)
+
+
+@dataclass
+class Mask:
+    """What a model's layers get as their `attention_mask`. Tensors cover the model's own input."""
+
+    causal: bool = False
+    window: int | None = None
+    key_mask: Tensor | None = None
+    document_ids: Tensor | None = None
+    has_read_positions: bool = False
+    # A model may make masks that none of its layers uses, so this one fails only when used.
+    unknown_rule: str | None = None
+
+
+@torch.compiler.disable
+def describe_mask(
+    *,
+    q_length: int,
+    kv_length: int,
+    mask_function: Callable[..., Any],
+    attention_mask: Tensor | None = None,
+    **_: Any,
+) -> Mask:
+    """The function for `AttentionMaskInterface`."""
+    if kv_length != q_length:
+        raise ValueError(f"there are {q_length} queries and {kv_length} keys: {NO_CACHE}")
+    mask = Mask(key_mask=real_tokens(attention_mask))
+    looks_back_only = False
+    for rule in _rules(mask_function):
+        if rule is masking_utils.causal_mask_function:
+            mask.causal = True
+        elif _made_by(masking_utils.sliding_window_overlay, rule):
+            _narrow_window(mask, _captured(rule))
+            looks_back_only = True
+        elif _made_by(masking_utils.sliding_window_bidirectional_overlay, rule):
+            _narrow_window(mask, _captured(rule) + 1)
+        elif _made_by(masking_utils.packed_sequence_mask_function, rule):
+            mask.document_ids = _captured(rule)
+        elif rule is not masking_utils.bidirectional_mask_function:
+            mask.unknown_rule = getattr(rule, "__qualname__", repr(rule)).partition(".")[0]
+    if looks_back_only and not mask.causal:
+        mask.unknown_rule = "sliding_window_overlay"
+    return mask
+
+
+def real_tokens(attention_mask: Tensor | None) -> Tensor | None:
+    """A key mask, or `None` without padding: some kernels take no mask."""
+    return None if attention_mask is None or attention_mask.all() else attention_mask != 0
+
+
+def documents_of(position_ids: Tensor, key_mask: Tensor | None) -> Tensor | None:
+    """Ids of packed documents, or `None` if each row is one.
+
+    A document begins at a real token whose position does not follow that of the real token before
+    it. The positions of padding mean nothing.
+    """
+    real = torch.ones_like(position_ids, dtype=torch.bool) if key_mask is None else key_mask
+    index = torch.arange(real.size(1), device=real.device)
+    last_real = torch.where(real, index, -1).cummax(1).values
+    before = torch.nn.functional.pad(last_real[:, :-1], (1, 0), value=-1)
+    step = position_ids - position_ids.gather(1, before.clamp_min(0))
+    # Across padding, positions may either count it or skip it.
+    begins = real & (before >= 0) & (step != 1) & (step != index - before)
+    return begins.cumsum(1) if begins.any() else None
+
+
+def _rules(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """The parts of an intersection. Transformers hands them over only as nested closures."""
+    if _made_by(masking_utils.and_masks, function):
+        for part in _captured(function):
+            yield from _rules(part)
+    else:
+        yield function
+
+
+def _made_by(factory: Callable[..., Any], function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and function.__code__ in factory.__code__.co_consts
+
+
+def _captured(closure: Callable[..., Any]) -> Any:
+    (cell,) = closure.__closure__ or ()
+    return cell.cell_contents
+
+
+def _narrow_window(mask: Mask, window: int) -> None:
+    mask.window = window if mask.window is None else min(mask.window, window)
