@@ -1,3 +1,6 @@
+add_library(python_overhead MODULE python_overhead.cpp)
+target_link_libraries(python_overhead PRIVATE seqweave seqweave_internal)
+
 if(NOT seqweave_with_cuda)
   return()
 endif()

@@ -59,13 +59,15 @@ spec = importlib.util.find_spec(sys.argv[1])
 print(spec.submodule_search_locations[0]) if spec else sys.exit(1)' "$2" 2>/dev/null
 }
 
+site_packages() { "$python" -c 'import site; print(site.getsitepackages()[0])'; }
+
 # Makes .venv. If the Python on PATH has PyTorch, .venv sees its packages instead of getting copies.
 need_venv() {
   [[ -x $python ]] && return
   local torch
   if torch=$(module_folder python3 torch); then
     python3 -m venv --without-pip "$root/.venv"
-    dirname "$torch" >"$("$python" -c 'import site; print(site.getsitepackages()[0])')/host.pth"
+    dirname "$torch" >"$(site_packages)/host.pth"
   else
     need_packages python3-venv
     python3 -m venv "$root/.venv"
@@ -87,6 +89,9 @@ need_python_modules() {
   fi
   "$python" -m pip install --quiet --disable-pip-version-check "${missing[@]}" >&2
 }
+
+# What seqweave.transformers imports.
+need_transformers() { need_python_modules transformers==5.17.0 accelerate==1.16.0; }
 
 # Prints where LibTorch is: on CMAKE_PREFIX_PATH, in a Python, or else newly installed.
 find_torch() {

@@ -10,11 +10,12 @@
 
 namespace seqweave::python {
 
+// Inductor cannot call an operator that has an argument named `kernel`.
 constexpr const char* kOptionsSchema =
     "bool? causal=None, float? scale=None, int? window=None, float? dropout=None, "
     "Tensor? layout=None, Tensor? key_mask=None, Tensor? document_ids=None, Tensor? bias=None, "
     "Tensor? dropout_seed=None, float? softcap=None, Tensor? alibi_slopes=None, "
-    "Tensor? sinks=None, bool? deterministic=None, str? kernel=None";
+    "Tensor? sinks=None, bool? deterministic=None, str? forced_kernel=None";
 
 /// Their places in that schema.
 enum Option : uint8_t {

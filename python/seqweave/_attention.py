@@ -1,5 +1,6 @@
 """Attention on one device."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from seqweave._layout import BlockLayout, runs_of
 from seqweave._native import classes, ops
 
 _operator = ops.attention.default
-_OPTION_NAMES = [argument.name for argument in ops._options.default._schema.arguments]
 FLASH = classes._Attention.flash()
 
 
@@ -88,6 +88,10 @@ def attention(
     return out
 
 
+# In the order of the operators' arguments.
+_OPTION_NAMES = list(inspect.signature(attention).parameters)[3:]
+
+
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     """Names the kernel that `attention` would run for these arguments, and why not a faster one.
 
@@ -116,7 +120,8 @@ def native_options(options: dict[str, Any]) -> Any:
             raise TypeError(
                 f"seqweave.attention has no option '{name}'; it has {', '.join(_OPTION_NAMES)}"
             )
-    return ops._options.default(**{**options, "layout": runs_of(options.get("layout"))})
+    values = {**options, "layout": runs_of(options.get("layout"))}
+    return ops._options.default(*map(values.get, _OPTION_NAMES))
 
 
 def _draw_seed(device: torch.device) -> Tensor:

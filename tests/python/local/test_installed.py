@@ -1,0 +1,74 @@
+"""The package as users get it: outside the checkout, without the checkout on the path."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[3]
+
+
+def run(*command, path=None, **options):
+    environment = {**os.environ, "PYTHONPATH": str(path or ""), "CUDA_VISIBLE_DEVICES": ""}
+    environment |= options.pop("env", {})
+    return subprocess.run(
+        [str(word) for word in command],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=1800,
+        **options,
+    )
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The files of a wheel. With SEQWEAVE_TEST_PIP, pip builds them from that path or URL."""
+    folder = tmp_path_factory.mktemp("installed")
+    if source := os.environ.get("SEQWEAVE_TEST_PIP"):
+        result = run(
+            sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, source
+        )
+    elif (ROOT / "build" / "cmake_install.cmake").exists():
+        result = run(
+            "cmake", "--install", ROOT / "build", "--component", "python", "--prefix", folder
+        )
+    else:
+        pytest.skip("build/ was not configured here")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (folder / "seqweave" / "py.typed").exists()
+    return folder
+
+
+def test_another_pytorch_is_told_how_to_rebuild(installed, tmp_path):
+    shutil.copytree(installed, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "seqweave" / "torch_version.txt").write_text("2.5.1\n")
+    result = run(sys.executable, "-c", "import seqweave", path=tmp_path)
+    assert result.stderr.splitlines()[-1].startswith(
+        f"ImportError: Seqweave was built for PyTorch 2.5.1, but this is {torch.__version__}: "
+        "rebuild it with `pip install"
+    )
+
+
+def test_the_example_fine_tunes_under_mpirun(installed, tmp_path):
+    from models import pretrained_folder
+
+    shutil.copy(ROOT / "examples" / "python" / "finetune.py", tmp_path)
+    (tmp_path / "text").write_text("A loom weaves many threads into one cloth, row after row. " * 3)
+    with socket.create_server(("localhost", 0)) as free:
+        port = free.getsockname()[1]
+    result = run(
+        *(ROOT / "scripts" / "mpirun", "-n", 2, sys.executable, "finetune.py", "text"),
+        *("--model", pretrained_folder(), "--seq-len", 33, "--steps", 2),
+        path=installed,
+        cwd=tmp_path,
+        env={"MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"},
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    first, second = (float(line.split()[-1]) for line in result.stdout.splitlines())
+    assert second < first
