@@ -2,10 +2,13 @@
 //
 // It differs from seqweave::attention_forward in what tracing needs: no argument depends on a size
 // or on a layout's contents, results are contiguous whichever kernel ran, and it has autograd.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
+#include <c10/core/GradMode.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -56,12 +59,18 @@ void compute_gradients(const c10::OperatorHandle& /*op*/, c10::Stack* stack) {
   }
 }
 
-bool wants_gradient(const c10::IValue& option) {
-  return option.isTensor() && option.toTensor().requires_grad();
+bool wants_gradient(const c10::IValue& argument) {
+  return argument.isTensor() && argument.toTensor().requires_grad();
 }
 
 /// It also runs on fake tensors, so it reads neither sizes nor contents.
 void record(const c10::OperatorHandle& op, c10::Stack* stack) {
+  if (!c10::GradMode::is_enabled() ||
+      std::ranges::none_of(torch::jit::last(*stack, kArgumentCount), wants_gradient)) {
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    op.callBoxed(stack);
+    return;
+  }
   const c10::Stack arguments = torch::jit::pop(*stack, kArgumentCount);
   attention::check_slopes_need_no_gradient(tensor_of(arguments[kFirstOption + kAlibiSlopes]));
   const c10::IValue& bias = arguments[kFirstOption + kBias];
@@ -90,7 +99,7 @@ void record(const c10::OperatorHandle& op, c10::Stack* stack) {
     tensors.insert(tensors.end(), {out, lse});
     return Recorded{.outputs = {out}, .saved = std::move(tensors)};
   };
-  const auto backward = [=](const Tensors& grad_outputs, const Tensors& saved) {
+  auto backward = [=, rest = std::move(rest)](const Tensors& grad_outputs, const Tensors& saved) {
     static const c10::OperatorHandle gradients =
         c10::Dispatcher::singleton().findSchemaOrThrow("seqweave::attention_gradients", "");
     c10::Stack values{grad_outputs.front(), saved[kArgumentCount], saved[kArgumentCount + 1],
@@ -104,7 +113,7 @@ void record(const c10::OperatorHandle& op, c10::Stack* stack) {
     if (wants_sinks_gradient) grads.push_back(values[4].toTensor());
     return grads;
   };
-  const at::Tensor out = differentiable(inputs, forward, backward).front();
+  const at::Tensor out = differentiable(inputs, forward, std::move(backward)).front();
   torch::jit::push(*stack, out, lse);
 }
 

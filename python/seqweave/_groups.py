@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import ProcessGroup
 
 from seqweave._native import classes
@@ -71,7 +72,7 @@ def _gloo_twin(group: ProcessGroup) -> ProcessGroup:
     """
     backend: Any = group._get_backend(group._device_types[0])
     timeout = backend.options._timeout if hasattr(backend, "options") else dist.default_pg_timeout
-    store = dist.PrefixStore(
+    store = PrefixStore(
         f"seqweave/{dist.get_global_rank(group, 0)}",
         dist.distributed_c10d._get_process_group_store(group),
     )

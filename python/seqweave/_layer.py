@@ -181,7 +181,8 @@ def _built_in(function: Callable[..., Tensor]) -> tuple[Any, dict[str, Any]] | N
     """The library's own attention behind a callable, if any, with the options bound to it."""
     options = {}
     if isinstance(function, functools.partial) and not function.args:
-        function, options = function.func, function.keywords
+        options = function.keywords
+        function = function.func
     if function is attention:
         return FLASH, options
     return (function.native, options) if isinstance(function, ConfiguredAttention) else None

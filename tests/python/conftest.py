@@ -1,4 +1,4 @@
-"""Tests run on the GPU if there is one. Those in ranks/ need torchrun; scripts/test-python runs all."""
+"""Tests run on the GPU if there is one. Those in ranks/ need torchrun."""
 
 import os
 
