@@ -18,7 +18,7 @@ def token_weighted_loss(
     mesh: Mesh,
     logits: Tensor,
     labels: Tensor,
-    valid_tokens: Tensor | None = None,
+    valid_tokens: Tensor | int | None = None,
     *,
     gradients_are_averaged: bool = True,
 ) -> Tensor:
@@ -38,6 +38,8 @@ def token_weighted_loss(
     Returns:
         The same value on every rank; zero if no token is valid.
     """
+    if valid_tokens is not None:
+        valid_tokens = torch.as_tensor(valid_tokens, device=logits.device)
     loss: Tensor = mesh._native.token_weighted_loss(logits, labels, valid_tokens)
     if not gradients_are_averaged:
         return loss

@@ -46,14 +46,14 @@ def register(group: Mesh | ProcessGroup | None = None, *, name: str = "seqweave"
     return name
 
 
-def config_of(model: Any) -> Any:
-    """The config of a model, also inside DDP."""
-    return model.config if hasattr(model, "config") else model.module.config
+def unwrapped(model: Any) -> Any:
+    """The model inside DDP. Other wrappers show its attributes as their own."""
+    return model if hasattr(model, "config") else model.module
 
 
 def mesh_of(model: Any) -> Mesh:
     """The mesh that a model's attention was registered with."""
-    name = config_of(model)._attn_implementation
+    name = unwrapped(model).config._attn_implementation
     function = AttentionInterface().get(name)
     if not isinstance(function, _Attention):
         raise ValueError(

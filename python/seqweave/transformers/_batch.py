@@ -8,8 +8,9 @@ from torch import Tensor
 
 from seqweave import _sharding
 from seqweave._groups import together
-from seqweave.transformers._attention import config_of, mesh_of
+from seqweave.transformers._attention import mesh_of, unwrapped
 from seqweave.transformers._masks import documents_of, real_tokens
+from seqweave.transformers._models import check_can_be_split
 
 _TOKEN_KEYS = (
     "input_ids",
@@ -41,8 +42,7 @@ def shard_batch(model: torch.nn.Module, batch: Mapping[str, Any]) -> dict[str, A
         tokens, positions = given["input_ids"], given.get("position_ids")
         if mesh.sequence_size > 1:
             _check_length(tokens.size(1), mesh.sequence_size)
-            reach = tokens.size(1) if positions is None else int(positions.max()) + 1
-            _check_model(config_of(model).get_text_config(), reach)
+            check_can_be_split(unwrapped(model), tokens.size(1), positions)
         key_mask = real_tokens(given.get("attention_mask"))
         documents = None if positions is None else documents_of(positions, key_mask)
     own = _sharding.shard_batch(
@@ -96,30 +96,3 @@ def _check_length(tokens: int, ranks: int) -> None:
             f"Transformers needs a token on each of the {ranks} ranks, but the batch has {tokens}; "
             "pad it"
         )
-
-
-def _check_model(config: Any, positions: int) -> None:
-    """Refuses the models that are known to look along the sequence outside their attention."""
-    if getattr(config, "is_encoder_decoder", False) or getattr(
-        config, "add_cross_attention", False
-    ):
-        raise ValueError("a model with cross-attention cannot be split along the sequence")
-    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
-    if others := set(kinds) - {"attention", "full_attention", "sliding_attention"}:
-        raise ValueError(
-            f"the model's {', '.join(sorted(others))} layers cannot be split along the sequence"
-        )
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        kind = parameters.get("rope_type")
-        if kind == "dynamic":
-            limit = config.max_position_embeddings
-        elif kind == "longrope":
-            limit = parameters["original_max_position_embeddings"]
-        else:
-            continue
-        if positions > limit:
-            raise ValueError(
-                f'beyond {limit} positions, "{kind}" rotary frequencies depend on the last '
-                "position that a rank holds, and so would differ between ranks"
-            )

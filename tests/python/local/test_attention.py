@@ -196,7 +196,7 @@ def test_a_config_selects_each_layers_attention(device, tmp_path):
     }
     (tmp_path / "job.json").write_text(f"// A comment\n{json.dumps(settings)}")
     config = seqweave.Config.load(tmp_path / "job.json", ["attention.window=40"])
-    assert "zero_optimization" in config.notices[0]
+    assert "zero_optimization" in seqweave.Config.load(tmp_path / "job.json").notices[0]
     q, k, v, _ = random_heads(device)
     for layer, layout in enumerate([None, BlockLayout.from_config(section, 4, 77)]):
         torch.testing.assert_close(

@@ -27,6 +27,7 @@ def _default_group(device):
     if device.type == "cuda" and int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count():
         # NCCL lets ranks share a GPU only if it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=TIMEOUT_SECONDS))
     yield

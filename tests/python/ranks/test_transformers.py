@@ -168,24 +168,29 @@ def test_what_would_see_only_a_shard_is_refused(device):
         shard_batch(make_model("llama", "sdpa", device), batch)
     with pytest.raises(ValueError, match="needs a token on each"):
         shard_batch(model, make_batch(device, tokens=1))
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    stretched = make_model(
-        "llama", register(), device, rope_parameters=rope, max_position_embeddings=32
-    )
-    with pytest.raises(ValueError, match="would differ between ranks"):
-        shard_batch(stretched, batch)
-    with pytest.raises(ValueError, match="conv layers cannot be split"):
-        shard_batch(
-            make_model(
-                "lfm2",
-                register(),
-                device,
-                layer_types=["conv", "full_attention"],
-                num_key_value_heads=2,
-                intermediate_size=32,
-            ),
-            batch,
-        )
+
+
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("llama", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 32}, "would differ"),
+        (
+            "lfm2",
+            {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2},
+            "conv layers",
+        ),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("rwkv", {}, "may ignore the registered attention"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, "needs position_ids"),
+    ],
+)
+def test_a_model_that_would_be_wrong_on_shards_is_refused(kind, changes, message):
+    model = make_model(kind, register(), "cpu", **changes)
+    with pytest.raises(ValueError, match=message):
+        shard_batch(model, make_batch("cpu"))
 
 
 def test_the_trainer_takes_the_steps_of_one_rank(device, grid, tmp_path, monkeypatch):

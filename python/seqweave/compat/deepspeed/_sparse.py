@@ -190,7 +190,7 @@ class _LayoutCache:
     def __init__(self) -> None:
         self._master: Tensor | None = None
         self._version: int | None = None
-        self._contents = torch.empty(0, dtype=torch.bool)
+        self._contents = torch.empty(0, dtype=torch.bool, device="cpu")
         self._layouts: dict[tuple[int, ...], BlockLayout] = {}
 
     def of(self, master: Tensor) -> dict[tuple[int, ...], BlockLayout]:
