@@ -15,6 +15,7 @@
 #include "attention/arguments.h"
 #include "attention/operators.h"
 #include "python/bindings/options.h"
+#include "support/check.h"
 #include "support/differentiable.h"
 
 namespace seqweave::python {
@@ -63,10 +64,15 @@ bool wants_gradient(const c10::IValue& argument) {
   return argument.isTensor() && argument.toTensor().requires_grad();
 }
 
+bool has_tangent(const c10::IValue& argument) {
+  return argument.isTensor() && argument.toTensor()._fw_grad(/*level=*/0).defined();
+}
+
 /// It also runs on fake tensors, so it reads neither sizes nor contents.
 void record(const c10::OperatorHandle& op, c10::Stack* stack) {
-  if (!c10::GradMode::is_enabled() ||
-      std::ranges::none_of(torch::jit::last(*stack, kArgumentCount), wants_gradient)) {
+  const c10::ArrayRef<c10::IValue> given = torch::jit::last(*stack, kArgumentCount);
+  require(std::ranges::none_of(given, has_tangent), "Seqweave has no forward-mode derivatives");
+  if (!c10::GradMode::is_enabled() || std::ranges::none_of(given, wants_gradient)) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     op.callBoxed(stack);
     return;

@@ -134,6 +134,14 @@ def test_changing_a_mask_before_backward_is_an_error(device):
         out.sum().backward()
 
 
+def test_derivatives_that_it_lacks_are_errors():
+    q, k, v, tangent = random_heads("cpu")
+    with pytest.raises(RuntimeError, match="no forward-mode derivatives"):
+        torch.func.jvp(lambda x: attention(x, k, v), (q,), (tangent,))
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
+
+
 def test_a_layout_made_in_inference_mode_can_be_trained_with(device):
     with torch.inference_mode():
         layout = BlockLayout.from_config({"mode": "bigbird"}, 4, 77)
