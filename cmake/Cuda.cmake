@@ -58,7 +58,14 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
-if(LibTorch_HAS_NCCL)
+# Only a mesh made from MPI connects NCCL itself. The Python package uses the caller's groups.
+if(NOT SEQWEAVE_MPI OR NOT LibTorch_HAS_NCCL)
+  return()
+endif()
+if(NOT EXISTS "${LibTorch_ROOT_DIR}/include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp")
+  message(WARNING "PyTorch ${LibTorch_VERSION} has no c10d::ProcessGroupNCCL, so in this build a mesh "
+    "made from MPI cannot exchange GPU tensors. The Python package can.")
+else()
   # c10d's classes hold NCCL's structs, so prefer the header that came with this PyTorch.
   find_path(SEQWEAVE_NCCL_INCLUDE_DIR nccl.h
     HINTS "${LibTorch_ROOT_DIR}/../nvidia/nccl/include" "${LibTorch_ROOT_DIR}/include"

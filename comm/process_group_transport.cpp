@@ -27,6 +27,16 @@ std::vector<int64_t> in_bytes(at::IntArrayRef counts, const at::Tensor& tensor) 
   return bytes;
 }
 
+/// Later versions of PyTorch have renamed it.
+template <class AnyGroup, class... Arguments>
+c10::intrusive_ptr<c10d::Work> start_all_to_all(AnyGroup& group, Arguments&... arguments) {
+  if constexpr (requires { group.all_to_all_single(arguments...); }) {
+    return group.all_to_all_single(arguments...);
+  } else {
+    return group.alltoall_base(arguments...);
+  }
+}
+
 /// With NCCL, wait() makes the current stream wait, not the host.
 class GroupChannel final : public detail::DataChannel {
  public:
@@ -50,7 +60,7 @@ class GroupChannel final : public detail::DataChannel {
     at::Tensor from = as_bytes(input);
     std::vector<int64_t> to_counts = in_bytes(output_counts, output);
     std::vector<int64_t> from_counts = in_bytes(input_counts, input);
-    group_->alltoall_base(to, from, to_counts, from_counts)->wait();
+    start_all_to_all(*group_, to, from, to_counts, from_counts)->wait();
   }
 
  private:
