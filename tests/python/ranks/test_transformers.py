@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import tempfile
 import types
 
 import pytest
@@ -193,7 +194,14 @@ def test_a_model_that_would_be_wrong_on_shards_is_refused(kind, changes, message
         shard_batch(model, make_batch("cpu"))
 
 
-def test_the_trainer_takes_the_steps_of_one_rank(device, grid, tmp_path, monkeypatch):
+@pytest.fixture
+def folder():
+    """With pytest's tmp_path, the ranks would clean up each other's folders."""
+    with tempfile.TemporaryDirectory() as name:
+        yield name
+
+
+def test_the_trainer_takes_the_steps_of_one_rank(device, grid, folder, monkeypatch):
     pytest.importorskip("accelerate")
     from seqweave.transformers import Trainer
 
@@ -206,7 +214,7 @@ def test_the_trainer_takes_the_steps_of_one_rank(device, grid, tmp_path, monkeyp
     expected = copy.deepcopy(model)
     model.set_attn_implementation(register(mesh))
     arguments = transformers.TrainingArguments(
-        tmp_path,
+        folder,
         per_device_train_batch_size=2 // mesh.data_size,
         per_device_eval_batch_size=4 // mesh.data_size,
         gradient_accumulation_steps=2,
