@@ -1,10 +1,16 @@
+add_executable(plan_benchmark plan_benchmark.cpp)
+target_link_libraries(plan_benchmark PRIVATE seqweave_layout seqweave_internal)
+
+add_library(python_overhead MODULE python_overhead.cpp)
+target_link_libraries(python_overhead PRIVATE seqweave seqweave_internal)
+
 if(NOT seqweave_with_cuda)
   return()
 endif()
 
-add_executable(attention_benchmark attention_benchmark.cpp)
-target_link_libraries(attention_benchmark PRIVATE seqweave seqweave_internal CUDA::cudart)
-
 add_executable(kernel_harness harness/main.cu)
 target_link_libraries(kernel_harness PRIVATE
   seqweave_kernels seqweave_hopper_kernels seqweave_layout seqweave_internal)
+# It forces each shape of the Hopper kernels in turn, which the library's callers cannot.
+add_test(NAME kernel_shapes COMMAND kernel_harness check "one_pass|two_passes|narrow")
+set_tests_properties(kernel_shapes PROPERTIES SKIP_RETURN_CODE 77)

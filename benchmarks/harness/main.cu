@@ -165,6 +165,14 @@ int run(const std::vector<std::string>& words) {
         stderr);
     return 2;
   }
+  if (!sm90::runs_on_current_device()) {
+    std::erase_if(families, [](const auto& family) { return family.second != Family::kPortable; });
+  }
+  if (families.empty() || !sm80::runs_on_current_device()) {
+    constexpr int kSkipped = 77;
+    std::fputs("kernel_harness: there is no GPU that runs these kernels\n", stderr);
+    return kSkipped;
+  }
   const std::regex names(words.size() == 3 ? words[2] : ".*");
   return words[0] == "check" ? check_all(families, names) : time_all(families, names);
 }

@@ -33,7 +33,7 @@ TEST(Config, ReadsEverySection) {
     "sequence_parallel_size": "auto", "model_parallel_size": 2, "ring_size": "auto",
     "timeout_seconds": 1.5,
     "attention": {"type": ["mine", "block_sparse"], "causal": false, "window": 4096, "scale": 0.5,
-                  "dropout": 0.25, "kernel": "tiled",
+                  "dropout": 0.25, "kernel": "tiled", "softcap": 50, "deterministic": true,
                   "extras": {"on": true, "count": 3, "gain": 3.0, "name": "x", "slopes": [1, 0.5]}},
     "sparse_attention": {"mode": "BigBird", "block": 64, "num_random_blocks": 3, "seed": 7},
     "model": {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2},
@@ -47,6 +47,8 @@ TEST(Config, ReadsEverySection) {
   EXPECT_EQ(attention.window, 4096);
   EXPECT_EQ(attention.scale, 0.5);
   EXPECT_EQ(attention.dropout, 0.25);
+  EXPECT_EQ(attention.softcap, 50);
+  EXPECT_EQ(attention.deterministic, true);
   EXPECT_EQ(attention.kernel, Kernel::kTiled);
   const decltype(attention.extras) extras{
       {"on", true}, {"count", 3}, {"gain", 3.0}, {"name", "x"}, {"slopes", std::vector{1.0, 0.5}}};
@@ -91,6 +93,7 @@ TEST(Config, NamesTheKeyOfABadValue) {
   expect_refused(R"({"train": {"seed": 1e300}})", {"train.seed"});
   expect_refused(R"({"train": {"dtype": "int8"}})", {"train.dtype", "bfloat16"});
   expect_refused(R"({"train": 3})", {"train must be an object"});
+  expect_refused(R"({"attention": {"softcap": 0}})", {"attention.softcap", "at least"});
   expect_refused(R"({"attention": {"dropout": 1}})", {"attention.dropout", "below 1"});
   expect_refused(R"({"attention": {"window": 0}})", {"attention.window"});
   expect_refused(R"({"attention": {"type": []}})", {"attention.type"});

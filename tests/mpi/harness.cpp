@@ -180,8 +180,8 @@ void check_distributed(const Mesh& on, const LocalAttention& attention, Case pro
   const Expected expected(problem);
   expected.check({out.detach(), qkv[0].grad(), qkv[1].grad(), qkv[2].grad()}, part);
   if (!options.sinks.defined()) return;
-  at::Tensor grad_sinks = options.sinks.grad();
-  on.replicas().all_reduce(grad_sinks);
+  const at::Tensor grad_sinks = options.sinks.grad();
+  on.replicas().all_reduce_sum(grad_sinks);
   expected.check_sinks(grad_sinks, heads.query.first, query_heads);
 }
 

@@ -70,6 +70,17 @@ TEST(PlugIn, GetsTheLaterOptionsOnlyIfItAsks) {
   }
 }
 
+TEST(PlugIn, DoesNotLoseAConfigsSoftcap) {
+  register_attention("unaware", [](const at::Tensor& q, auto&&...) { return q; });
+  const Config config =
+      Config::parse(R"({"attention": {"type": ["flash", "unaware"], "softcap": 2}})");
+  Case problem({1, 40, 2}, at::kFloat);
+  expect_error([&] { run_local(make_attention(config, 1), problem); }, {"unaware", "softcap"});
+  const Tensors results = run_local(make_attention(config, 0), problem);
+  problem.options.softcap = 2;
+  Expected(problem).check(results);
+}
+
 TEST(PlugIn, NamesAreCheckedBothWays) {
   const auto identity = [](const at::Tensor& q, auto&&...) { return q; };
   expect_error([&] { register_attention("flash", identity); }, {"already registered"});
