@@ -1,5 +1,7 @@
 #include "attention/definition.h"
 
+#include <ATen/Context.h>
+
 #include "attention/arguments.h"
 #include "attention/kv_groups.h"
 #include "attention/operators.h"
@@ -121,6 +123,11 @@ AttentionOptions AttentionDefinition::with_defaults(const AttentionOptions& opti
   require(!needs_layout || merged.layout || merged.sparsity,
           "{} attention needs a layout or a sparsity pattern", name);
   if (plain) check_accepted(*this, merged);
+  // PyTorch's own operations in an attention that lacks the mode follow its setting by themselves.
+  if (!merged.deterministic) {
+    merged.deterministic =
+        (!plain || accepts.deterministic) && at::globalContext().deterministicAlgorithms();
+  }
   if (!is_built_in) return merged;
   if (!merged.extras.empty()) {
     fail("{} attention takes no extras, but got '{}'", name, merged.extras.begin()->first);

@@ -38,6 +38,7 @@ LocalAttention reference_for(const LocalAttention& attention, const at::Tensor& 
   const double scores = static_cast<double>(q.size(0) * q.size(2)) * std::pow(q.size(1), 2);
   AttentionOptions options = detail::AttentionAccess::definition(attention).defaults;
   options.kernel.reset();
+  options.deterministic = false;
   return (scores <= kMostDenseScores ? dense_attention() : flash_attention())
       .with_defaults(options);
 }

@@ -92,7 +92,7 @@ HopperStrategy hopper_strategy(const AttentionParams& params, const BlockTable* 
   // a wide one, and what else a wide item costs, in slots. In one pass that includes the float32
   // dq.
   constexpr double kNarrowCost = 1.3;
-  constexpr double kWideOverhead = 4;
+  constexpr double kForwardOverhead = 4;
   constexpr double kOnePassOverhead = 12;
 
   const bool is_general = params.is_general();
@@ -101,15 +101,13 @@ HopperStrategy hopper_strategy(const AttentionParams& params, const BlockTable* 
       .backward_slots = sm90::wide_slots(Pass::kKeyValueGradient, params.head_dim, is_general),
       .two_passes = params.deterministic};
   strategy.two_passes |= !sm90::has_one_pass(strategy.backward_slots, params.head_dim, is_general);
-  if (is_general) return strategy;
+  // The lengths depend on which heads the call has, and a deterministic result must not.
+  if (is_general || params.deterministic) return strategy;
 
   const ListLengths lengths = list_lengths(params, table);
   const double narrow = kNarrowCost * lengths.narrow;
-  // The lengths depend on which heads the call has, and a deterministic output must not.
-  if (!params.deterministic && narrow < lengths.wide_forward + kWideOverhead) {
-    strategy.forward_slots = sm90::kNarrowSlots;
-  }
-  if (narrow < lengths.wide_backward + (strategy.two_passes ? kWideOverhead : kOnePassOverhead)) {
+  if (narrow < lengths.wide_forward + kForwardOverhead) strategy.forward_slots = sm90::kNarrowSlots;
+  if (narrow < lengths.wide_backward + kOnePassOverhead) {
     strategy.backward_slots = sm90::kNarrowSlots;
     strategy.two_passes = true;
   }

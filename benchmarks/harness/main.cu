@@ -1,7 +1,7 @@
 // Checks and times our kernels without torch, so that it builds in seconds while tuning.
 //
-//   kernel_harness check FAMILIES [CASES]   small problems against float64; fit for
-//   compute-sanitizer kernel_harness time FAMILIES [CASES]    forward and backward of large ones
+//   kernel_harness check FAMILIES [CASES]   small problems against float64, for compute-sanitizer
+//   kernel_harness time FAMILIES [CASES]    forward and backward of large ones
 //
 // Both arguments are regular expressions.
 #include <array>
@@ -42,12 +42,26 @@ SparsityConfig random_blocks(int block, int count) {
           .num_sliding_window_blocks = 1};
 }
 
+/// Adds a copy with softcap, ALiBi and dropout of each case with many items or with splits.
+std::vector<Case> with_general_twins(std::vector<Case> cases) {
+  for (Case twin : std::vector(cases)) {
+    if (!std::regex_search(twin.name, std::regex("many|split"))) continue;
+    twin.name += ", general";
+    twin.softcap = 4;
+    twin.alibi = true;
+    twin.dropout = 0.1F;
+    cases.push_back(twin);
+  }
+  return cases;
+}
+
 int check_all(const Families& families, const std::regex& names) {
-  // bf16 operands give about 3e-3.
+  // bf16 operands give about 3e-3 over a tensor, and up to twice that in its worst slot.
   constexpr double kTolerance = 6e-3;
   int failures = 0;
+  int checks = 0;
   for (const int dim : {40, 64, 104, 128, 256}) {
-    for (const Case& c : {
+    for (const Case& c : with_general_twins({
              Case{"full", 201, 2, 1, dim},
              Case{"full, split last wave", 2100, 1, 1, dim, false, {}, 0, true},
              Case{"causal, dropout", 333, 2, 2, dim, true, {}, 0, false, 0.25F},
@@ -61,7 +75,7 @@ int check_all(const Families& families, const std::regex& names) {
              Case{"split lists, sinks", 4400, 2, 2, dim, false, longformer(), 0, false, 0, 0, false,
                   true},
              Case{"all at once", 500, 2, 2, dim, true, bigbird(32), 100, true, 0.1F, 5, true, true},
-         }) {
+         })) {
       if (!std::regex_match(c.name, names)) continue;
       Problem problem(c);
       const Reference reference(problem);
@@ -69,14 +83,17 @@ int check_all(const Families& families, const std::regex& names) {
         if (!problem.prepare(family)) continue;
         problem.forward();
         problem.backward();
-        const double error = reference.error();
-        const bool ok = error < kTolerance;
-        std::printf("%-4s %-10s dim %3d  %-28s %.1e\n", ok ? "ok" : "FAIL", name, dim,
-                    c.name.c_str(), error);
+        const double error = reference.error(c.tokens);
+        const double slot_error = reference.error(kSlotTokens);
+        const bool ok = error < kTolerance && slot_error < 2 * kTolerance;
+        std::printf("%-4s %-10s dim %3d  %-32s %.1e %.1e\n", ok ? "ok" : "FAIL", name, dim,
+                    c.name.c_str(), error, slot_error);
         failures += ok ? 0 : 1;
+        ++checks;
       }
     }
   }
+  if (checks == 0) throw std::runtime_error("no case matches");
   return failures == 0 ? 0 : 1;
 }
 

@@ -26,9 +26,9 @@ class Reference {
     }
   }
 
-  /// The largest relative error of the problem's out, dq, dk and dv; NaN if an element is
+  /// The largest relative error of any so many tokens of out, dq, dk or dv; NaN if an element is
   /// unwritten.
-  double error() const {
+  double error(int tokens) const {
     const GradientParams& grads = problem_.grads;
     double worst = 0;
     for (const auto& [view, expected] : {std::pair{problem_.params.out, &out_},
@@ -36,13 +36,17 @@ class Reference {
                                          {grads.grad_k, &dk_},
                                          {grads.grad_v, &dv_}}) {
       const Values actual = download(view);
-      double difference = 0, norm = 0;
-      for (size_t n = 0; n < actual.size(); ++n) {
-        difference += std::pow(actual[n] - (*expected)[n], 2);
-        norm += std::pow((*expected)[n], 2);
+      const size_t size = size_t(tokens) * view.token_stride;
+      for (size_t first = 0; first < actual.size(); first += size) {
+        // Where the exact result is zero, so must ours be, but for float32 rounding.
+        double difference = 0, norm = 1e-8 * size;
+        for (size_t n = first; n < std::min(first + size, actual.size()); ++n) {
+          difference += std::pow(actual[n] - (*expected)[n], 2);
+          norm += std::pow((*expected)[n], 2);
+        }
+        if (std::isnan(difference)) return NAN;
+        worst = std::max(worst, std::sqrt(difference / norm));
       }
-      if (std::isnan(difference)) return NAN;
-      worst = std::max(worst, std::sqrt(difference / norm));
     }
     return worst;
   }

@@ -44,11 +44,11 @@ TEST(Strategy, IsNarrowForUnlikeOrShortLists) {
   EXPECT_EQ(hopper_strategy(problem(true, 128), nullptr), kNarrow);
 }
 
-TEST(Strategy, InDeterministicModeHasOneForwardAndTwoPasses) {
+TEST(Strategy, IsTheSameForEveryMaskInDeterministicMode) {
   kernels::AttentionParams params = problem();
   params.deterministic = true;
   EXPECT_EQ(hopper_strategy(params, nullptr), (HopperStrategy{8, 8, true}));
-  EXPECT_EQ(strategy_for(bigbird(64, 3), params), (HopperStrategy{8, 4, true}));
+  EXPECT_EQ(strategy_for(bigbird(64, 3), params), (HopperStrategy{8, 8, true}));
 }
 
 TEST(Strategy, AsksOnlyForKernelsThatExist) {

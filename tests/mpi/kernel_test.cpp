@@ -54,8 +54,10 @@ TEST_P(OurKernel, MatchesFloat64OverRandomLongLists) {
                       random.pick({56, 64, 96, 128})};
     Case problem = fitted(Case::random(random, shape, random.pick({at::kBFloat16, at::kHalf})));
     AttentionOptions& options = problem.options;
-    options.softcap = options.dropout = std::nullopt;
-    options.alibi_slopes.reset();
+    if (trial % 4 != 0) {
+      options.softcap = options.dropout = std::nullopt;
+      options.alibi_slopes.reset();
+    }
     options.deterministic = random.one_in(4);
     check(problem);
   }
@@ -82,7 +84,7 @@ TEST_P(OurKernel, CountsASinkOnceInAGlobalRowThatIsSplit) {
 
 TEST_P(OurKernel, KeepsNearKeysExactAfterFarOnesUnderAlibi) {
   // Each query meets the global block first, at scores thousands below those of its window.
-  check({{1, 4000, 1, 1, 32},
+  check({{1, 4200, 1, 1, 32},
          GetParam() == Kernel::kTiled ? at::kFloat : at::kHalf,
          {.sparsity = SparsityConfig{.mode = SparsityMode::kLongformer},
           .alibi_slopes = at::full({1}, 2.0)}});

@@ -1,4 +1,6 @@
+#include <ATen/Context.h>
 #include <ATen/ops/arange.h>
+#include <c10/util/ScopeExit.h>
 
 #include "tests/mpi/harness.h"
 
@@ -68,6 +70,15 @@ TEST(PlugIn, GetsTheLaterOptionsOnlyIfItAsks) {
     expect_error([&] { run_local(hand_on, problem); }, {name, "Accepts"});
     Expected(problem).check(run_local({"asks", hand_on, accepts}, problem));
   }
+}
+
+TEST(PlugIn, IsNotRefusedForPyTorchsDeterministicSetting) {
+  const auto hand_on = [](auto&&... arguments) { return dense_attention()(arguments...); };
+  const at::Tensor x = at::arange(8.0).view({1, 1, 1, 8});
+  at::globalContext().setDeterministicAlgorithms(true, false);
+  const auto restore =
+      c10::make_scope_exit([] { at::globalContext().setDeterministicAlgorithms(false, false); });
+  EXPECT_TRUE(LocalAttention(hand_on)(x, x, x).equal(x));
 }
 
 TEST(PlugIn, DoesNotLoseAConfigsSoftcap) {

@@ -105,8 +105,8 @@ class OnlineSoftmax {
   }
 
  private:
-  // Weights then reach 2^4, which float16 holds. A score that outweighs all the earlier ones passes
-  // the margin, and so gets a weight of exactly 1.
+  // Weights then reach 2^4, which float16 holds. A score far above all the earlier ones still moves
+  // the shift, so a row's one dominant weight is 1, which rounding does not change.
   static constexpr float kMarginBase2 = 4;
 
   struct Row {

@@ -1,5 +1,5 @@
-// dq = ds k, in a pass of its own. Each consumer warpgroup owns 64 queries, and keeps their q, dout
-// and dq in registers.
+// dq = ds k, in a pass of its own. Each consumer warpgroup owns 64 queries, and all stream the same
+// keys.
 #include "attention/kernels/sm90/backward.cuh"
 
 namespace seqweave::kernels::sm90 {

@@ -1,0 +1,139 @@
+"""The shapes and masks that are timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import seqweave
+
+K = 1024
+
+# Whether a head pairs a block of queries with a block of keys.
+Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: tuple[int, int, int, int] = (1, 32 * K, 16, 128)  # Batch, tokens, heads, head dim.
+    causal: bool = False
+    sparsity: dict[str, Any] | None = None
+    random_share: float = 0  # With it, the layout is the caller's own: random, and the diagonal.
+    rule: Rule | None = None  # The layout as a formula, which spares FlexAttention a table.
+    options: dict[str, Any] = field(default_factory=dict)  # A tensor is given as a list.
+
+    @property
+    def block(self) -> int:
+        return int(self.sparsity["block"]) if self.sparsity else 0
+
+    def layout(self, tokens: int) -> seqweave.BlockLayout | None:
+        if self.sparsity is None:
+            return None
+        heads = self.shape[2]
+        if not self.random_share:
+            return seqweave.BlockLayout.from_config(self.sparsity, heads, tokens)
+        n = tokens // self.block
+        drawn = torch.rand(n, n, generator=torch.Generator().manual_seed(0)) < self.random_share
+        blocks = drawn | torch.eye(n, dtype=torch.bool)
+        return seqweave.BlockLayout.from_dense(blocks.expand(heads, n, n), self.block)
+
+    def blocks(self) -> Tensor | None:
+        """Bool `[heads, n, n]` on the GPU."""
+        layout = self.layout(self.shape[1])
+        return None if layout is None else layout.to_dense().cuda()
+
+    def flops(self) -> float:
+        """4 x head dim for each pair that the mask leaves, and 2.5 times that for backward."""
+        batch, tokens, heads, dim = self.shape
+        blocks, side = self.blocks(), self.block
+        if blocks is None:
+            reach = self.options.get("window", tokens)
+            behind = tokens * reach - reach * (reach - 1) / 2
+            pairs = heads * (behind if self.causal else 2 * behind - tokens)
+        elif self.causal:
+            diagonal = int(blocks.diagonal(0, 1, 2).sum())
+            pairs = int(blocks.tril(-1).sum()) * side**2 + diagonal * side * (side + 1) / 2
+        else:
+            pairs = int(blocks.sum()) * side**2
+        return 14.0 * dim * batch * pairs
+
+
+def fixed_rule(head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return (row // 4 == column // 4) | (column % 4 == 3)
+
+
+def per_head_rule(head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return (row // 8 == column // 8) | (column % 8 == 7 - head % 8)
+
+
+def longformer_rule(head: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    return ((row - column).abs() <= 1) | (row == 0) | (column == 0)
+
+
+def fixed(block: int) -> dict[str, Any]:
+    return {"mode": "fixed", "block": block}
+
+
+def dense(batch: int, tokens: int, heads: int, dim: int, causal: bool) -> Case:
+    mask = "causal" if causal else "full"
+    name = f"{mask}, {batch} x {tokens // K}K, {heads} heads of {dim}"
+    return Case(name, (batch, tokens, heads, dim), causal)
+
+
+PER_HEAD = fixed(16) | {
+    "attention": "unidirectional",
+    "num_local_blocks": 8,
+    "different_layout_per_head": True,
+    "num_different_global_patterns": 8,
+}
+BIGBIRD = {"mode": "bigbird", "block": 64, "num_random_blocks": 3}
+DENSE_SHAPES = [
+    (4, 8 * K, 16, 128),
+    (1, 32 * K, 16, 128),
+    (1, 128 * K, 4, 128),
+    (1, 32 * K, 32, 64),
+]
+
+CASES = [
+    Case("fixed, block 16", sparsity=fixed(16), rule=fixed_rule),
+    Case("ruGPT-3, block 16", causal=True, sparsity=PER_HEAD, rule=per_head_rule),
+    Case(
+        "bslongformer, block 16",
+        sparsity={"mode": "bslongformer", "block": 16},
+        rule=longformer_rule,
+    ),
+    Case("bigbird, block 64", sparsity=BIGBIRD),
+    Case("fixed, block 64", sparsity=fixed(64), rule=fixed_rule),
+    Case("fixed, block 128", sparsity=fixed(128)),
+    Case("random, block 128", sparsity={"block": 128}, random_share=0.1),
+    *(dense(*shape, causal) for shape in DENSE_SHAPES for causal in (False, True)),
+]
+
+# These have no peer.
+VARIANTS = [
+    *(
+        Case(f"causal, {name}", causal=True, options=options)
+        for name, options in {
+            "deterministic": {"deterministic": True},
+            "sinks": {"sinks": [1.0] * 16},
+            "ALiBi": {"alibi_slopes": [2 ** (-head / 2) for head in range(1, 17)]},
+            "softcap 50": {"softcap": 50.0},
+            "dropout 0.1": {"dropout": 0.1, "dropout_seed": [1]},
+            "window 4096": {"window": 4096},
+            "`cudnn` kernel": {"kernel": "cudnn"},
+            "`flash_attention` kernel": {"kernel": "flash_attention"},
+            "`portable` kernel": {"kernel": "portable"},
+        }.items()
+    ),
+    *(
+        Case(f"fixed, block {block}, {name}", sparsity=fixed(block), options=options)
+        for block, name, options in [
+            (16, "deterministic", {"deterministic": True}),
+            (16, "`portable` kernel", {"kernel": "portable"}),
+            (64, "`portable` kernel", {"kernel": "portable"}),
+        ]
+    ),
+]

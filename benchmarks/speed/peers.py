@@ -1,0 +1,89 @@
+"""cuDNN and FlexAttention, as functions of `[batch, heads, tokens, dim]` tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from cases import Case
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+DEFAULT_TILE = 128
+
+
+@dataclass(frozen=True)
+class Setup:
+    tile: int = 0  # FlexAttention's tile; 0 is cuDNN.
+    warps: int = 0  # 0 leaves the tiles and warps to Inductor.
+
+    def __str__(self) -> str:
+        return f"{self.tile}/{self.warps}" if self.warps else str(self.tile)
+
+
+def setups(case: Case) -> list[Setup]:
+    if case.sparsity is None:
+        return [Setup()]
+    tried = {16: [(16, 1), (16, 4), (32, 2), (64, 4)], 64: [(64, 4)], 128: [(64, 4), (128, 8)]}
+    return [Setup(DEFAULT_TILE), *(Setup(*setup) for setup in tried[case.block])]
+
+
+def peer(case: Case, setup: Setup) -> Attend:
+    if setup.tile == 0:
+        return partial(cudnn, causal=case.causal)
+    if setup.warps:
+        offer_inductor(setup)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return partial(compiled, block_mask=block_mask(case, max(setup.tile, case.block)))
+
+
+def cudnn(q: Tensor, k: Tensor, v: Tensor, *, causal: bool) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+
+def offer_inductor(setup: Setup) -> None:
+    """Inductor has no backward tile that divides a block below 128, and no option to add one."""
+    from torch._inductor import config
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.template_heuristics.triton import FlexBwDConfig, FlexConfig
+
+    tile, streamed = setup.tile, min(setup.tile, 64)
+    forward = [FlexConfig(tile, tile, 3, setup.warps)]
+    backward = [FlexBwDConfig(streamed, tile, tile, streamed, 2, setup.warps)]
+    InductorChoices.get_flex_attention_fwd_configs = lambda *_: forward
+    InductorChoices.get_flex_attention_bwd_configs = lambda *_: backward
+    # The caches cannot tell these set-ups apart.
+    config.force_disable_caches = True
+
+
+def block_mask(case: Case, tile: int) -> BlockMask:
+    """What `create_block_mask` gives, without its tokens x tokens mask."""
+    blocks = case.blocks()
+    assert blocks is not None
+    if bool((blocks == blocks[0]).all()):
+        blocks = blocks[:1]
+    heads, side, ratio = len(blocks), case.block, tile // case.block
+    n = blocks.shape[1] // ratio
+    tiles = blocks.view(heads, n, ratio, n, ratio)
+    some, full = tiles.any(4).any(2), tiles.all(4).all(2)
+    if case.causal:
+        some, full = some.tril(), full.tril(-1)
+
+    def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if ratio == 1:
+            return key <= query if case.causal else key >= 0
+        row, column = query // side, key // side
+        paired = case.rule(head, row, column) if case.rule else blocks[head % heads, row, column]
+        return paired & (key <= query) if case.causal else paired
+
+    def lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        first = chosen.byte().argsort(dim=-1, descending=True, stable=True)
+        return chosen.sum(-1).int()[None], first.int()[None]
+
+    return BlockMask.from_kv_blocks(
+        *lists(some & ~full), *lists(full), BLOCK_SIZE=tile, mask_mod=visible
+    )
