@@ -58,6 +58,14 @@ if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 endif()
 
+function(seqweave_check_ptxas target)
+  if(SEQWEAVE_WERROR)
+    target_compile_options(${target} PRIVATE -Xptxas=-v)
+    set_target_properties(${target} PROPERTIES CUDA_COMPILER_LAUNCHER
+      "${PROJECT_SOURCE_DIR}/scripts/check-ptxas;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+  endif()
+endfunction()
+
 # Only a mesh made from MPI connects NCCL itself. The Python package uses the caller's groups.
 if(NOT SEQWEAVE_MPI OR NOT LibTorch_HAS_NCCL)
   return()

@@ -106,7 +106,15 @@ TEST_F(Local, PicksTheFastestKernelThatHonoursTheOptions) {
                 is_hopper() ? "on the hopper kernel" : "on the flash_attention kernel");
   expect_kernel(x, {.sparsity = SparsityConfig{}},
                 is_hopper() ? "on the hopper kernel" : "on the portable kernel");
-  expect_kernel(x, {.dropout = 0.1}, "on the portable kernel");
+  for (const AttentionOptions& options :
+       std::vector<AttentionOptions>{{.dropout = 0.1},
+                                     {.softcap = 30},
+                                     {.alibi_slopes = x.new_ones({2})},
+                                     {.sinks = x.new_ones({2})},
+                                     {.deterministic = true}}) {
+    expect_kernel(x, options, is_hopper() ? "on the hopper kernel" : "on the portable kernel");
+    expect_kernel(x.repeat({1, 1, 1, 4}), options, "on the portable kernel");
+  }
   expect_kernel(x.repeat({1, 1, 1, 4}), {.sparsity = SparsityConfig{}}, "on the portable kernel");
   expect_kernel(x, {.bias = x.new_zeros({1, 1, 1, 1})}, "portable takes no bias");
   expect_kernel(x.to(at::kFloat), {}, "on the tiled kernel");
@@ -154,6 +162,13 @@ TEST_F(Local, RefusesOptionsThatItCannotHonour) {
   refused({.key_mask = at::ones({2, 32})}, {"key_mask", "bool"});
   refused({.document_ids = at::ones({2, 16}, at::kLong)}, {"document_ids", "[2, 32]", "[2, 16]"});
   refused({.bias = at::ones({2, 3, 32, 32})}, {"bias", "[2, 4, 32, 32]"});
+  refused({.softcap = 0}, {"softcap", "unset"});
+  refused({.softcap = NAN}, {"softcap"});
+  refused({.alibi_slopes = at::ones({2})}, {"alibi_slopes", "[4]", "[2]"});
+  refused({.alibi_slopes = at::ones({4}).requires_grad_()}, {"alibi_slopes", "no gradient"});
+  refused({.sinks = at::ones({4, 1})}, {"sinks", "[4]", "[4, 1]"});
+  expect_error([&] { dense_attention()(x, x, x, {.deterministic = true}); },
+               {"dense", "deterministic"});
   refused({.extras = {{"softcap", 30.0}}}, {"softcap"});
   expect_error([&] { block_sparse_attention()(x, x, x); }, {"needs a layout"});
   expect_error([&] { dense_attention()(x, x, x, {.kernel = Kernel::kTiled}); }, {"dense", "tiled"});

@@ -7,38 +7,42 @@
 
 namespace seqweave::kernels::sm80 {
 
-template <class ElementType, int kHeadDim, bool kWithDropout>
+template <class ElementType, int kHeadDim, bool kIsGeneral>
 struct Variant {
   using Element = ElementType;
   static constexpr int kDim = kHeadDim;
-  static constexpr bool kDropout = kWithDropout;
+  static constexpr bool kGeneral = kIsGeneral;
 };
 
 /// Returns `launch(Variant<...>{})` for the variant that serves `params`.
 template <class Launch>
 cudaError_t with_variant(const AttentionParams& params, Launch launch) {
-  const auto with_dim = [&](auto element, auto dropout) {
+  const auto with_dim = [&](auto element, auto general) {
     using Element = decltype(element);
     switch (padded_head_dim(params.head_dim)) {
       case 64:
-        return launch(Variant<Element, 64, decltype(dropout)::value>{});
+        return launch(Variant<Element, 64, decltype(general)::value>{});
       case 128:
-        return launch(Variant<Element, 128, decltype(dropout)::value>{});
+        return launch(Variant<Element, 128, decltype(general)::value>{});
       default:
-        return launch(Variant<Element, 256, decltype(dropout)::value>{});
+        return launch(Variant<Element, 256, decltype(general)::value>{});
     }
   };
   return with_element(params, [&](auto element) {
-    return params.dropout.seed != nullptr ? with_dim(element, std::true_type{})
-                                          : with_dim(element, std::false_type{});
+    return with_constant(params.is_general(),
+                         [&](auto general) { return with_dim(element, general); });
   });
 }
 
-/// One block for each work item.
-template <class Shared>
-Grid grid_for(const Schedule& schedule, int column_parts = 1) {
+/// Starts one block for each work item.
+template <class Shared, class Kernel, class... Arguments>
+cudaError_t launch_items(Kernel kernel, const PlanView& plan, int column_parts, cudaStream_t stream,
+                         const AttentionParams& params, const Arguments&... arguments) {
   static_assert(sizeof(Shared) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a block 99 KB");
-  return {schedule.num_items, kThreads, sizeof(Shared), column_parts};
+  if (plan.owned_slots != Shared::Walker::kOwnedSlots) return cudaErrorInvalidValue;
+  const Schedule schedule = Schedule::of(params, plan, Shared::Walker::kThePass);
+  return launch(kernel, {schedule.num_items, kThreads, sizeof(Shared), column_parts}, stream,
+                params, arguments..., schedule);
 }
 
 }  // namespace seqweave::kernels::sm80
