@@ -19,6 +19,12 @@ struct QuerySlot {
   }
 };
 
+/// From the last to the first, because the main kernel goes the other way: what one kernel touches
+/// last is then still in L2 for the next.
+__device__ __forceinline__ int own_slot() {
+  return gridDim.x - 1 - blockIdx.x;
+}
+
 constexpr int kOpenThreads = kSlotTokens * kLanesPerRow;
 
 /// A block computes one slot's statistics and zeroes its dq.
@@ -28,20 +34,20 @@ __global__ __launch_bounds__(kOpenThreads) void open_workspace_kernel(
   const auto& [params, grads, workspace] = call;
   constexpr int kVectors = kDim / 64 * sizeof(GradientPanel) / sizeof(float4);
   if (workspace.grad_q != nullptr) {
-    float4* grad_q = reinterpret_cast<float4*>(workspace.grad_q) + int64_t{blockIdx.x} * kVectors;
+    float4* grad_q = reinterpret_cast<float4*>(workspace.grad_q) + int64_t{own_slot()} * kVectors;
 #pragma unroll
     for (int n = 0; n < kVectors; n += kOpenThreads) grad_q[n + threadIdx.x] = {};
   }
 
-  const QuerySlot queries(params, workspace, blockIdx.x);
+  const QuerySlot queries(params, workspace, own_slot());
   const int row = threadIdx.x / kLanesPerRow;
   const int token = (queries.slot.rows >> row & 1) != 0 ? queries.slot.token + row : -1;
   const RowStatistics statistics =
       query_statistics<Element>(params, grads, queries.sample, queries.head, token);
-  if (blockIdx.x == 0 && threadIdx.x == 0) workspace.statistics[-1] = {};
+  if (own_slot() == 0 && threadIdx.x == 0) workspace.statistics[-1] = {};
   if (lane() % kLanesPerRow != 0) return;
-  workspace.statistics[blockIdx.x].lse_base2[SlotStatistics::place(row)] = statistics.lse_base2;
-  workspace.statistics[blockIdx.x].out_dot_grad[SlotStatistics::place(row)] =
+  workspace.statistics[own_slot()].lse_base2[SlotStatistics::place(row)] = statistics.lse_base2;
+  workspace.statistics[own_slot()].out_dot_grad[SlotStatistics::place(row)] =
       statistics.out_dot_grad;
 }
 
@@ -51,13 +57,13 @@ __global__ __launch_bounds__(kDim / 64 * kLanes) void close_workspace_kernel(
     const __grid_constant__ BackwardCall call) {
   const auto& [params, grads, workspace] = call;
   __shared__ uint4 staging[kDim / 64][kSlotTokens][64 / kVectorElements];
-  const GradientPanel& panel = workspace.grad_q[int64_t{blockIdx.x} * (kDim / 64) + warp()];
+  const GradientPanel& panel = workspace.grad_q[int64_t{own_slot()} * (kDim / 64) + warp()];
   RegisterTile<1, GradientPanel::kFragments> result;
 #pragma unroll
   for (int n = 0; n < 2 * GradientPanel::kFragments; ++n) {
     result.add_vector(n, panel.at[n][lane()], {params.scale, params.scale});
   }
-  const QuerySlot queries(params, workspace, blockIdx.x);
+  const QuerySlot queries(params, workspace, own_slot());
   store_slot<Element, GradientPanel::kFragments>(
       result.at[0], staging[warp()], queries.slot,
       grads.grad_q.head(queries.sample, queries.head) + warp() * 64, grads.grad_q.token_stride,
