@@ -23,7 +23,7 @@ struct CostedItem {
 /// parts depend on that head's mask alone.
 std::vector<CostedItem> split_long(const std::vector<CostedItem>& items) {
   constexpr int64_t kLeastPartSlots = 256;
-  constexpr int64_t kPartsPerHead = 32;
+  constexpr int64_t kPartsPerHead = 64;
   int64_t total = 0;
   for (const CostedItem& costed : items) total += costed.streamed_slots;
   const int64_t limit = std::max(kLeastPartSlots, total / kPartsPerHead);
@@ -41,11 +41,12 @@ std::vector<CostedItem> split_long(const std::vector<CostedItem>& items) {
 /// Items run head by head, so that one head's tensors stay in L2. But a long item near the end
 /// would run alone, so the last stretch of work goes by length, in classes that keep the heads
 /// apart.
-void sort_tail(std::vector<CostedItem>& items) {
-  constexpr int64_t kBlocksAtOnce = 128;
+void sort_tail(std::vector<CostedItem>& items, int owned_slots) {
+  // About as many as a large GPU runs.
+  const int64_t blocks_at_once = owned_slots < 8 ? 256 : 128;
   if (items.empty()) return;
   int64_t stretch =
-      kBlocksAtOnce * std::ranges::max(items, {}, &CostedItem::streamed_slots).streamed_slots;
+      blocks_at_once * std::ranges::max(items, {}, &CostedItem::streamed_slots).streamed_slots;
   auto first = items.end();
   while (first != items.begin() && stretch > 0) stretch -= (--first)->streamed_slots;
   std::ranges::stable_sort(first, items.end(), std::greater{}, [](const CostedItem& costed) {
@@ -74,7 +75,7 @@ class Planner {
         items.push_back(costed);
       }
     }
-    sort_tail(items);
+    sort_tail(items, plan_.owned_slots);
     for (const CostedItem& costed : items) plan_.items.push_back(costed.item);
     return std::move(plan_);
   }

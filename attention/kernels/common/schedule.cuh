@@ -35,7 +35,7 @@ struct Schedule {
     const int all_heads = params.batch * heads;
     const int per_head = ceil_div(params.mask.tokens(side).num_slots(), plan.owned_slots);
     // Longest first leaves the shortest tail, but only so many heads' streamed tensors fit L2.
-    constexpr int64_t kCacheBytes = 32 << 20;
+    constexpr int64_t kCacheBytes = 16 << 20;
     const int64_t streamed_bytes = int64_t{params.mask.tokens(other(side)).count} *
                                    params.head_dim * (side == Side::kQueries ? 4 : 8);
     const int together = std::clamp<int64_t>(kCacheBytes / (streamed_bytes + 1), 1, all_heads);
