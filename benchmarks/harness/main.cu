@@ -67,6 +67,7 @@ int check_all(const Families& families, const std::regex& names) {
              Case{"causal, dropout", 333, 2, 2, dim, true, {}, 0, false, 0.25F},
              Case{"window, documents, padding", 410, 2, 2, dim, false, {}, 70, true},
              Case{"causal, many items", 520, 60, 1, dim, true, {}, 40},
+             Case{"causal, tiny items", 20, 900, 1, dim, true},
              Case{"causal, GQA", 700, 2, 2, dim, true},
              Case{"softcap, ALiBi", 300, 2, 2, dim, false, {}, 0, false, 0, 2, true},
              Case{"fixed 16", 403, 1, 1, dim, false, fixed(16)},
@@ -78,13 +79,14 @@ int check_all(const Families& families, const std::regex& names) {
          })) {
       if (!std::regex_match(c.name, names)) continue;
       Problem problem(c);
-      const Reference reference(problem);
+      std::optional<Reference> reference;
       for (const auto& [name, family] : families) {
         if (!problem.prepare(family)) continue;
         problem.forward();
         problem.backward();
-        const double error = reference.error(c.tokens);
-        const double slot_error = reference.error(kSlotTokens);
+        if (!reference) reference.emplace(problem);
+        const double error = reference->error(c.tokens);
+        const double slot_error = reference->error(kSlotTokens);
         const bool ok = error < kTolerance && slot_error < 2 * kTolerance;
         std::printf("%-4s %-10s dim %3d  %-32s %.1e %.1e\n", ok ? "ok" : "FAIL", name, dim,
                     c.name.c_str(), error, slot_error);
