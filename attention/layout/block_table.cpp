@@ -150,8 +150,8 @@ BlockSets BlockTable::columns(int pattern) const {
   // A counting sort: each offset runs back from its column's end to its beginning.
   std::partial_sum(columns.offsets.begin(), columns.offsets.end(), columns.offsets.begin());
   columns.ends.resize(ends.size());
-  for (auto end = ends.rbegin(); end != ends.rend(); ++end)
-    columns.ends[--columns.offsets[end->first]] = end->second;
+  std::ranges::reverse(ends);
+  for (const auto& [column, end] : ends) columns.ends[--columns.offsets[column]] = end;
   return columns;
 }
 
