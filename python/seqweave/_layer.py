@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from seqweave._groups import together
 from seqweave._mesh import Mesh
 from seqweave._native import classes
 from seqweave._sharding import Sharding, check_tensors, native_sharding
+
+# While a Python local attention runs: the number of ranks that its heads were dealt out over.
+sequence_ranks = ContextVar("sequence_ranks", default=1)
 
 
 class DistributedAttention(torch.nn.Module):
@@ -132,7 +136,7 @@ class DistributedAttention(torch.nn.Module):
                         raise TypeError("seqweave.attention takes its options as keywords")
                     local, options = built_in[0], {**built_in[1], **kwargs}
                 else:
-                    call = _PythonCall(self.local_attn, order, args, kwargs)
+                    call = _PythonCall(self.local_attn, order, args, kwargs, mesh.sequence_size)
                     local, options = stack.enter_context(as_native_attention(call)), {}
                 layer = classes._Layer.make(
                     mesh._native,
@@ -157,14 +161,20 @@ class _PythonCall:
         order: tuple[int, ...],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        ranks: int,
     ) -> None:
         self._function, self._order, self._args, self._kwargs = function, order, args, kwargs
+        self._ranks = ranks
         self.merged_heads = False
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # Contiguous, because code written for other libraries calls `view` on them.
         q, k, v = (x.permute(_inverse(self._order)).contiguous() for x in (q, k, v))
-        out = self._function(q, k, v, *self._args, **self._kwargs)
+        previous = sequence_ranks.set(self._ranks)
+        try:
+            out = self._function(q, k, v, *self._args, **self._kwargs)
+        finally:
+            sequence_ranks.reset(previous)
         if not isinstance(out, Tensor):
             raise TypeError(f"local_attention must return one tensor, got {type(out).__name__}")
         # Megatron's attention returns heads and head dim as one dimension.

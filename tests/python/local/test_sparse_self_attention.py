@@ -6,6 +6,7 @@ import types
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -86,6 +87,23 @@ def test_the_classes_have_deepspeeds_defaults_and_order():
         FixedSparsityConfig(4, num_random_blocks=1)
 
 
+def test_the_classes_take_what_stands_for_integers_lists_and_flags():
+    config = CLASSES["variable"](np.int64(4), np.int32(16), 1, 1, (np.int64(2),), range(2))
+    expected = CLASSES["variable"](4, 16, True, 1, [2], [0, 1])
+    assert torch.equal(config.make_layout(np.int64(256)), expected.make_layout(256))
+    with pytest.raises(RuntimeError, match="different_layout_per_head"):
+        FixedSparsityConfig(4, different_layout_per_head="no")
+
+
+def test_an_overridden_step_of_a_pattern_is_refused():
+    class NoGlobals(FixedSparsityConfig):
+        def set_global_layout(self, h, layout):
+            return layout
+
+    with pytest.raises(NotImplementedError, match="defines set_global_layout"):
+        module("cpu", NoGlobals(4))
+
+
 def test_a_subclass_brings_its_own_pattern(device):
     class Diagonal(deepspeed.SparsityConfig):
         def __init__(self, num_heads):
@@ -141,10 +159,40 @@ def test_a_mask_is_read_once_until_it_changes(device, monkeypatch):
     check(layer, inputs(device), {"attn_mask": mask.tril_()}, causal=True)
 
 
+def test_padding_written_without_a_new_version_is_applied(device):
+    layer, mask = module(device), torch.zeros(2, TOKENS, device=device)
+    check(layer, inputs(device), {"key_padding_mask": mask})
+    mask.data[:, 90:] = -10000
+    check(layer, inputs(device), {"key_padding_mask": mask}, key_mask=mask == 0)
+
+
+def test_a_mask_that_comes_to_require_a_gradient_gets_one(device):
+    layer, mask = module(device), torch.zeros(2, TOKENS, device=device)
+    q, k, v, _ = inputs(device)
+    layer(q, k, v, key_padding_mask=mask)
+    with pytest.warns(UserWarning, match="tiled path"):
+        layer(q, k, v, key_padding_mask=mask.requires_grad_()).sum().backward()
+    assert mask.grad.any()
+
+
 def test_a_unidirectional_config_does_not_look_ahead_unless_told_to(device):
     config = FixedSparsityConfig(4, attention="unidirectional")
     check(module(device, config), inputs(device), {}, causal=True)
     check(module(device, config, causal=False), inputs(device), {})
+    real = torch.arange(TOKENS, device=device).expand(2, -1) < 90
+    given = {"attn_mask": real[:1]}
+    check(module(device, config), inputs(device), given, causal=True, key_mask=real)
+
+
+def test_a_layout_written_through_data_is_used(device):
+    layer, tensors = module(device), inputs(device)
+    check(layer, tensors, {})
+    layer.master_layout.data = layer.master_layout.tril()
+    check(layer, tensors, {})
+    layer.master_layout.data.fill_(1)
+    if device.type != "cpu":
+        torch.autograd.graph.increment_version(layer.master_layout)
+    check(layer, tensors, {})
 
 
 def test_a_state_dict_replaces_a_layout_that_is_in_use(device):

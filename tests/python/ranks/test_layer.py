@@ -1,4 +1,5 @@
 import functools
+import types
 import weakref
 
 import pytest
@@ -279,6 +280,27 @@ class TestDeepSpeedSignatures:
             random_heads(device),
             shard_of(mesh),
         )
+
+    def test_rotary_tables_as_a_keyword_are_applied_or_refused(self, device):
+        layer = deepspeed.DistributedAttention(flash_signature, None, 2, 1)
+        qkv = random_heads(device, tokens=8)[:3]
+        tables = torch.randn(2, 8 * dist.get_world_size(), 1, 1, 16).to(device).unbind()
+        expected = layer(*qkv, 0, tables)
+        torch.testing.assert_close(layer(*qkv, 0, rotary_pos_emb=tables), expected)
+        torch.testing.assert_close(layer(*qkv, rotary_pos_emb=tables), expected)
+        with pytest.raises(TypeError, match="fourth argument must be batch_dim_idx"):
+            layer(*qkv, None, rotary_pos_emb=tables)
+
+    def test_heads_of_a_sequence_rank_are_not_taken_for_those_of_a_model_rank(self, device):
+        mpu = types.SimpleNamespace(
+            get_model_parallel_rank=lambda: 0, get_model_parallel_world_size=dist.get_world_size
+        )
+        heads = 3 * dist.get_world_size()
+        sparse = deepspeed.SparseSelfAttention(deepspeed.FixedSparsityConfig(heads), mpu=mpu)
+        q = torch.randn(1, heads, 16, 16, device=device)
+        with pytest.raises(ValueError, match="cannot be sliced by model rank"):
+            deepspeed.DistributedAttention(sparse, None, 1, 2)(q, q, q)
+        sparse(q[:, :3], q[:, :3], q[:, :3])
 
     def test_a_module_keeps_its_state_dict_keys(self):
         layer = deepspeed.DistributedAttention(deepspeed.SparseSelfAttention(), None)

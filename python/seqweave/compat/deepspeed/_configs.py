@@ -6,12 +6,21 @@ DeepSpeed's order and with its class defaults.
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from seqweave._layout import BlockLayout
+
+# What DeepSpeed's `make_layout` methods call, and a subclass may therefore override.
+_STEPS = (
+    "set_global_layout",
+    "set_global_layout_itc",
+    "set_local_layout",
+    "set_random_layout",
+    "set_sliding_window_layout",
+)
 
 
 @dataclass(eq=False)
@@ -54,11 +63,28 @@ class _ModeConfig(SparsityConfig):
 
     def make_layout(self, seq_len: int) -> Tensor:
         """Returns the int64 `[heads, n, n]` layout for a length, on the CPU."""
+        if steps := [name for name in _STEPS if hasattr(self, name)]:
+            raise NotImplementedError(
+                f"{type(self).__name__} defines {' and '.join(steps)}, which the built-in patterns "
+                "never call; override make_layout instead"
+            )
         return self._layout(seq_len).to_dense().long()
 
     def _layout(self, seq_len: int) -> BlockLayout:
-        section = {key.name: getattr(self, key.name) for key in fields(self)}
-        return BlockLayout.from_config({"mode": self._mode, **section}, self.num_heads, seq_len)
+        section: dict[str, Any] = {"mode": self._mode}
+        for key in fields(self):
+            value = _plain(getattr(self, key.name))
+            section[key.name] = bool(value) if key.type is bool and value in (0, 1) else value
+        return BlockLayout.from_config(section, section["num_heads"], _plain(seq_len))
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and PyTorch's values, and any sequence, as the types that JSON has."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return [_plain(item) for item in value]
+    return value
 
 
 @dataclass(eq=False)

@@ -11,8 +11,6 @@ from torch.distributed import ProcessGroup
 from seqweave import _layer
 from seqweave._groups import together
 
-_ABSENT: Any = object()
-
 
 class DistributedAttention(_layer.DistributedAttention):
     """`seqweave.DistributedAttention`, called as DeepSpeed's class is.
@@ -43,37 +41,36 @@ class DistributedAttention(_layer.DistributedAttention):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        batch_dim_idx: Any = _ABSENT,
-        rotary_pos_emb: Any = _ABSENT,
         *args: Any,
+        batch_dim_idx: int | None = None,
+        rotary_pos_emb: Any = None,
         **kwargs: Any,
     ) -> Tensor:
         """Attends over the whole sequence, and returns this rank's tokens of the result.
 
-        If the fourth argument is absent or not an integer, this is DeepSpeed's older form, in which
-        all arguments after `value` are for the local attention.
+        An integer in the fourth place is `batch_dim_idx`, and `rotary_pos_emb` follows it. Anything
+        else there means DeepSpeed's older form, in which all arguments after `value` are for the
+        local attention.
 
         Args:
             query: This rank's tokens.
             key: The same, with a number of heads that divides the query's.
             value: Like `key`.
+            *args: The next two, if given by position, and then those for the local attention.
             batch_dim_idx: The dimension of the batch, 0 or 1.
             rotary_pos_emb: Cosines and sines for the whole sequence, each `[tokens, 1, 1, dim]`.
-            *args: For the local attention.
             **kwargs: For the local attention, except `sharding`.
         """
         tokens_dim = self.gather_idx
         group = self._current_mesh()._sequence
         with together(group, "DistributedAttention"):
-            if isinstance(batch_dim_idx, numbers.Integral) and not isinstance(batch_dim_idx, bool):
+            batch_dim_idx, rotary_pos_emb, args = _bound(batch_dim_idx, rotary_pos_emb, args)
+            if batch_dim_idx is not None:
                 tokens_dim = self._tokens_dim(int(batch_dim_idx))
-            elif batch_dim_idx is not _ABSENT:
-                given = [x for x in (batch_dim_idx, rotary_pos_emb) if x is not _ABSENT]
-                args, rotary_pos_emb = (*given, *args), None
         if self.sp_stream is not None:
             torch.cuda.current_stream(self.sp_stream.device).wait_stream(self.sp_stream)
 
-        if rotary_pos_emb is not None and rotary_pos_emb is not _ABSENT:
+        if rotary_pos_emb is not None:
             # Before the exchange, so that seqweave.attention still runs inside the library.
             with together(group, "DistributedAttention"):
                 _layer.check_four_dimensions(query, key, value)
@@ -93,6 +90,30 @@ class DistributedAttention(_layer.DistributedAttention):
                 "in the fourth place is always batch_dim_idx, so write a dropout as a float"
             )
         return 3 - batch_dim - self.scatter_idx
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _bound(
+    batch_dim: int | None, rotary: Any, args: tuple[Any, ...]
+) -> tuple[int | None, Any, tuple[Any, ...]]:
+    """`batch_dim_idx`, `rotary_pos_emb` and the local attention's arguments, in either form."""
+    if batch_dim is not None and (args or not _is_integer(batch_dim)):
+        raise TypeError("batch_dim_idx must be one integer, in the fourth place or as a keyword")
+    if args and _is_integer(args[0]):
+        if len(args) == 1:
+            return args[0], rotary, ()
+        if rotary is not None:
+            raise TypeError("rotary_pos_emb is given both in the fifth place and as a keyword")
+        return args[0], args[1], args[2:]
+    if args and rotary is not None:
+        raise TypeError(
+            "with rotary_pos_emb, the fourth argument must be batch_dim_idx, 0 or 1, but is "
+            f"{type(args[0]).__name__}"
+        )
+    return batch_dim, rotary, args
 
 
 def _own_rows(table: Tensor, tokens_dim: int, lengths: Sequence[int], rank: int) -> Tensor:

@@ -71,7 +71,7 @@ def _recognised(name: str, given: Tensor, values: Tensor, mode: str) -> Mask:
     # An inference tensor has no version, so nothing would show that it has changed.
     if given.is_inference():
         return Mask(values, mode, _kind(name, values, mode))
-    state = name, mode, values.shape, given._version
+    state = name, mode, values.shape, values.requires_grad, given._version
     known_state, kind = _kinds.get(given, (None, None))
     if known_state != state:
         kind = _kind(name, values, mode)
@@ -98,11 +98,12 @@ def _kind(name: str, values: Tensor, mode: str) -> Kind:
         hidden = values.float() <= (-9984 if values.dtype == torch.bfloat16 else -10000)
         if values.requires_grad or not (visible | hidden).all():
             return Kind.OTHER
-    if visible.all():
-        return Kind.NOTHING
     _, heads, queries, keys = values.shape
+    # Also if it hides nothing yet: NumPy and collectives write without raising the version.
     if heads == queries == 1:
         return Kind.PADDING
+    if visible.all():
+        return Kind.NOTHING
     if queries == keys > 1 and torch.equal(visible, torch.ones_like(visible).tril()):
         return Kind.CAUSAL
     return Kind.OTHER

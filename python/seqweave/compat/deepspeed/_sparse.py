@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from seqweave._attention import attention
+from seqweave._layer import sequence_ranks
 from seqweave._layout import BlockLayout
 from seqweave.compat.deepspeed import _masks
 from seqweave.compat.deepspeed._configs import FixedSparsityConfig, SparsityConfig
@@ -26,8 +27,8 @@ class SparseSelfAttention(torch.nn.Module):
             top-left corner.
         mpu: GPT-NeoX's or Megatron's model-parallel utilities. With them, a layout for all of the
             model's heads is sliced by model rank.
-        causal: `None` is causal for a unidirectional config that gets no `attn_mask`. False lets
-            tokens see ahead within a block there, as DeepSpeed does.
+        causal: `None` is causal for a unidirectional config, unless it gets an `attn_mask` of
+            queries x keys. False lets tokens see ahead within a block there, as DeepSpeed does.
 
     Attributes:
         master_layout: The int64 `[heads, n, n]` buffer, which a state dict replaces.
@@ -123,7 +124,9 @@ class SparseSelfAttention(torch.nn.Module):
         causal = self.causal
         if causal is None:
             direction = getattr(self.sparsity_config, "attention", None)
-            causal = attn_mask is None and direction == "unidirectional"
+            # One row for all queries, or one column for all keys, says nothing about their order.
+            has_pairs = attn_mask is not None and 1 not in masks["attn_mask"].values.shape[2:]
+            causal = direction == "unidirectional" and not has_pairs
         key_mask = None
         biases = {} if rpe is None else {"rpe": _masks.fitted("rpe", rpe, sizes)}
         for name, mask in masks.items():
@@ -135,7 +138,7 @@ class SparseSelfAttention(torch.nn.Module):
             elif mask.kind is Kind.OTHER:
                 biases[name] = mask.as_bias(torch.promote_types(query.dtype, torch.float32))
         return {
-            "layout": self._layout(heads, tokens),
+            "layout": self._layout(heads, tokens, query.is_cpu),
             "causal": causal,
             "key_mask": key_mask,
             "bias": self._total_bias(biases),
@@ -155,9 +158,10 @@ class SparseSelfAttention(torch.nn.Module):
         first, *others = biases.values()
         return sum(others, first)
 
-    def _layout(self, heads: int, tokens: int) -> BlockLayout:
+    def _layout(self, heads: int, tokens: int, on_cpu: bool) -> BlockLayout:
         first, block = self._first_head(heads), self.sparsity_config.block
-        layouts = self._layouts.of(self.master_layout)
+        # A write through `.data` leaves no trace, and looking for one would hold up a GPU.
+        layouts = self._layouts.of(self.master_layout, reread=on_cpu)
         key = first, heads, tokens, block
         if key not in layouts:
             if len(layouts) == _CACHED_LAYOUTS:
@@ -181,6 +185,13 @@ class SparseSelfAttention(torch.nn.Module):
                 f"the layout has {layout_heads} heads, but the tensors have {heads}; with a "
                 f"model-parallel size of {size} it must have {heads} or {heads * size}"
             )
+        if (ranks := sequence_ranks.get()) > 1:
+            raise ValueError(
+                f"the layout has {layout_heads} heads, but the tensors have {heads}; it cannot be "
+                "sliced by model rank, because DistributedAttention has also split the heads over "
+                f"{ranks} sequence ranks. Give it this rank's {heads} heads, or use "
+                "seqweave.attention with a layout for the whole model"
+            )
         return rank * heads
 
 
@@ -189,13 +200,13 @@ class _LayoutCache:
 
     def __init__(self) -> None:
         self._master: Tensor | None = None
-        self._version: int | None = None
+        self._version: tuple[int, int] | None = None
         self._contents = torch.empty(0, dtype=torch.bool, device="cpu")
         self._layouts: dict[tuple[int, ...], BlockLayout] = {}
 
-    def of(self, master: Tensor) -> dict[tuple[int, ...], BlockLayout]:
-        version = None if master.is_inference() else master._version
-        if master is not self._master or version is None or version != self._version:
+    def of(self, master: Tensor, *, reread: bool) -> dict[tuple[int, ...], BlockLayout]:
+        version = None if master.is_inference() else (master._version, master.data_ptr())
+        if reread or master is not self._master or version is None or version != self._version:
             # DDP writes buffers before each forward, nearly always with what they held.
             contents = master != 0
             if not torch.equal(contents, self._contents.to(contents.device)):
