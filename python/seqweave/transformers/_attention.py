@@ -1,6 +1,7 @@
 """The attention function that Transformers calls."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -29,6 +30,37 @@ _UNRELATED_KEYWORDS = frozenset(
         "use_cache",
     }
 )
+
+
+class Positions:
+    """The `position_ids` that a sharding's documents were read from: this rank's part."""
+
+    def __init__(self, own: Tensor) -> None:
+        self._values = own.clone()
+        self._accept(own)
+
+    def check(self, given: Tensor) -> None:
+        """Raises if these are others. Only a new or changed tensor is read, and only once."""
+        if given is self._accepted and _version(given) == self._accepted_version:
+            return
+        values = self._values
+        fits = given.shape[-2:] in (values.shape, values[:1].shape)
+        if not fits or (given.to(values.device) != values).any():
+            raise ValueError(
+                "position_ids are not those that shard_batch returned, so its documents may not "
+                "be theirs; put position_ids in the batch that shard_batch gets"
+            )
+        self._accept(given)
+
+    def _accept(self, tensor: Tensor) -> None:
+        self._accepted, self._accepted_version = tensor, _version(tensor)
+
+
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+sharded_positions: WeakKeyDictionary[Sharding, Positions] = WeakKeyDictionary()
 
 
 def register(group: Mesh | ProcessGroup | None = None, *, name: str = "seqweave") -> str:
@@ -96,6 +128,11 @@ class _Attention:
                 causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
                 attention_mask = Mask(causal=causal, window=sliding_window)
             mask = _usable(attention_mask)
+            if sliding_window not in (None, mask.window):
+                raise ValueError(
+                    f"the attention got sliding_window={sliding_window}, but the window of the "
+                    f"model's mask is {mask.window}; a window must come from the model's config"
+                )
             token_masks = self._token_masks(mask, sharding, position_ids, query.size(0))
         out = self._layer(
             *(x.transpose(1, 2) for x in (query, key, value)),
@@ -117,6 +154,8 @@ class _Attention:
         if sharding is not None:
             if mask.key_mask is not None:
                 raise ValueError("give attention_mask to shard_batch, and not also to the model")
+            if position_ids is not None and sharding in sharded_positions:
+                sharded_positions[sharding].check(position_ids)
             return {}
         if self.mesh.sequence_size > 1:
             raise ValueError(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqweave import _sharding
 from seqweave._groups import together
-from seqweave.transformers._attention import mesh_of, unwrapped
+from seqweave.transformers._attention import Positions, mesh_of, sharded_positions, unwrapped
 from seqweave.transformers._masks import documents_of, real_tokens
 from seqweave.transformers._models import check_can_be_split
 
@@ -45,6 +45,9 @@ def shard_batch(model: torch.nn.Module, batch: Mapping[str, Any]) -> dict[str, A
             check_can_be_split(unwrapped(model), tokens.size(1), positions)
         key_mask = real_tokens(given.get("attention_mask"))
         documents = None if positions is None else documents_of(positions, key_mask)
+        _check_packing(batch, tokens, key_mask, documents)
+        if key_mask is not None and "shift_labels" in given:
+            given["shift_labels"] = given["shift_labels"].masked_fill(~key_mask, -100)
     own = _sharding.shard_batch(
         mesh,
         tokens,
@@ -63,6 +66,7 @@ def shard_batch(model: torch.nn.Module, batch: Mapping[str, Any]) -> dict[str, A
         inputs["shift_labels"] = own.labels
     for name in given.keys() & {"position_ids", "shift_labels", "token_type_ids"}:
         inputs[name] = own.sharding.shard(given[name]).contiguous()
+    sharded_positions[own.sharding] = Positions(inputs["position_ids"])
     return inputs
 
 
@@ -88,6 +92,32 @@ def _token_tensors(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     if "attention_mask" in given and (given["attention_mask"] > 1).any():
         raise ValueError("attention_mask must hold 0 and 1; mark documents with position_ids")
     return given
+
+
+def _check_packing(
+    batch: Mapping[str, Any], tokens: Tensor, key_mask: Tensor | None, documents: Tensor | None
+) -> None:
+    """Raises unless a collator's other descriptions of the documents agree with `documents`."""
+
+    def bounds(ids: Tensor) -> list[int]:
+        """As in `cu_seq_lens_q`, which counts the real tokens of all rows."""
+        rows = ids if key_mask is None else map(torch.masked_select, ids, key_mask)
+        lengths = torch.cat([row.unique_consecutive(return_counts=True)[1] for row in rows])
+        return [0, *lengths.cumsum(0).tolist()]
+
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"):
+        if batch.get(name) is None:
+            continue
+        given = torch.as_tensor(batch[name], device=tokens.device)
+        expected = bounds(torch.zeros_like(tokens) if documents is None else documents)
+        if name == "seq_idx":
+            agrees = given.shape == tokens.shape and bounds(given) == expected
+        else:
+            agrees = given.unique_consecutive().tolist() == expected
+        if not agrees:
+            raise ValueError(
+                f"{name} marks other documents than position_ids, which must start anew with each"
+            )
 
 
 def _check_length(tokens: int, ranks: int) -> None:

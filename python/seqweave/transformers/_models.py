@@ -18,6 +18,11 @@ def check_can_be_split(model: Any, tokens: int, position_ids: Tensor | None) -> 
         )
     if any(getattr(config, key, False) for key in ("is_encoder_decoder", "add_cross_attention")):
         raise ValueError(f"the cross-attention of {name} cannot be split along the sequence")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise ValueError(
+            f"the attn_temperature_tuning of {name} cannot be split along the sequence: it counts "
+            "positions from the start of each shard"
+        )
     if not model.is_backend_compatible():
         raise ValueError(
             f"{name} cannot be split along the sequence: its is_backend_compatible() is false, so "

@@ -23,6 +23,45 @@ def test_packed_documents_are_kept_apart_in_a_padded_batch(device):
         assert error(model(**inputs).logits[:, :30], expected[:, :30]) < 1e-5
 
 
+def test_positions_changed_after_sharding_are_refused(device):
+    model = make_model("llama", register(), device)
+    inputs = shard_batch(model, make_batch(device))
+    positions = inputs.pop("position_ids").clone()
+    model(**inputs, position_ids=positions)
+    for changed in (positions % 10, positions.remainder_(10)):
+        with pytest.raises(ValueError, match="not those that shard_batch returned"):
+            model(**inputs, position_ids=changed)
+
+
+@pytest.mark.parametrize("name", ["cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"])
+def test_a_collators_documents_must_be_those_of_the_positions(name):
+    model = make_model("llama", register(), "cpu")
+    collate = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    batch, other = (collate([{"input_ids": [1] * n} for n in ns]) for ns in ((3, 1, 5), (4, 5)))
+    shard_batch(model, batch)
+    with pytest.raises(ValueError, match=f"{name} marks other documents"):
+        shard_batch(model, batch | {name: other[name]})
+
+
+def test_given_shift_labels_are_dropped_at_padding(device):
+    batch = make_batch(device, form="padded")
+    batch["shift_labels"] = torch.ones_like(batch.pop("labels"))
+    inputs = shard_batch(make_model("llama", register(), device), batch)
+    assert torch.equal(inputs["shift_labels"], torch.where(batch["attention_mask"] == 1, 1, -100))
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_a_window_from_the_config_is_honoured(device, window):
+    ids = make_batch(device)["input_ids"]
+    sizes = {"sliding_window": window, "num_key_value_heads": 2, "intermediate_size": 32}
+    result, expected = (
+        make_model("mistral", name, device, **sizes)(ids).logits for name in (register(), "eager")
+    )
+    assert error(result, expected) < 1e-5
+
+
 def test_no_tensor_is_tokens_by_tokens(device):
     sizes = []
 
@@ -56,6 +95,8 @@ def test_what_cannot_be_honoured_is_refused(device):
         model(ids, attention_mask=torch.zeros(2, 1, 37, 37, device=device))
     with pytest.raises(ValueError, match="argument output_attentions"):
         model(ids, output_attentions=True)
+    with pytest.raises(ValueError, match="got sliding_window=3"):
+        model(ids, sliding_window=3)
     with pytest.raises(ValueError, match="this one has input_ids, pixel_values"):
         shard_batch(model, {"input_ids": ids, "pixel_values": ids})
 

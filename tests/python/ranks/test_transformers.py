@@ -184,6 +184,11 @@ DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
             "conv layers",
         ),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        (
+            "llama4_text",
+            {"no_rope_layers": [0, 0], "num_key_value_heads": 2, "moe_layers": []},
+            "attn_temperature_tuning",
+        ),
         ("rwkv", {}, "may ignore the registered attention"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, "needs position_ids"),
     ],
