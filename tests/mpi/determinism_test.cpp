@@ -13,8 +13,8 @@ namespace {
 constexpr int64_t kHeads = 6;
 
 /// Masks whose kernels, splits and orders would otherwise depend on the heads of the call.
-std::vector<Case> cases(int64_t length, at::ScalarType type) {
-  const at::Tensor per_head = at::arange(1, kHeads + 1).mul(0.01);
+std::vector<Case> cases(int64_t length, at::ScalarType type, int64_t heads = kHeads) {
+  const at::Tensor per_head = at::arange(1, heads + 1).mul(0.01);
   const std::vector<AttentionOptions> options{
       {},
       {.causal = true,
@@ -32,7 +32,7 @@ std::vector<Case> cases(int64_t length, at::ScalarType type) {
   std::vector<Case> all;
   for (AttentionOptions each : options) {
     each.deterministic = true;
-    all.emplace_back(Shape{1, length, kHeads, 2, all.size() % 2 == 0 ? 128 : 64}, type, each);
+    all.emplace_back(Shape{1, length, heads, 2, all.size() % 2 == 0 ? 128 : 64}, type, each);
   }
   return all;
 }
@@ -80,9 +80,10 @@ INSTANTIATE_TEST_SUITE_P(Kernels, Deterministic,
 
 TEST(DeterministicLayer, GivesTheOutputOfOneRank) {
   const int64_t shard = (device().is_cuda() ? 4416 : 192) / world_size();
-  DistributedAttention layer(mesh(world_size()), {.num_heads = kHeads, .num_kv_heads = 2},
+  const int64_t heads = world_size() <= kHeads ? kHeads : int64_t{2} * world_size();
+  DistributedAttention layer(mesh(world_size()), {.num_heads = heads, .num_kv_heads = 2},
                              flash_attention());
-  for (const Case& problem : cases(shard * world_size(), at::kBFloat16)) {
+  for (const Case& problem : cases(shard * world_size(), at::kBFloat16, heads)) {
     SCOPED_TRACE(problem.describe());
     const auto own = [&](const at::Tensor& whole) {
       return whole.narrow(1, world_rank() * shard, shard).to(device());
