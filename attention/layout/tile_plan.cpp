@@ -124,9 +124,8 @@ class Planner {
     // What every owned slot sees comes first and needs no mask. Like owners stay together, so that
     // the other warps can skip those steps.
     std::ranges::sort(pieces, [&](const Piece& a, const Piece& b) {
-      if (a.owners == b.owners) {
+      if (a.owners == b.owners)
         return std::pair(a.run, a.folded.begin) < std::pair(b.run, b.folded.begin);
-      }
       return std::pair(b.num_owners, a.owners) < std::pair(a.num_owners, b.owners);
     });
     const auto begin = static_cast<int>(plan_.segments.size());

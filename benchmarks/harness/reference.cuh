@@ -91,9 +91,8 @@ class Reference {
           {j, std::exp(score), scale * (1 - squashed * squashed), gain(head, query, key)});
       sum += pairs.back().unnormalised_weight;
     }
-    for (const Pair& pair : pairs) {
+    for (const Pair& pair : pairs)
       add(&out_[i], pair.unnormalised_weight / sum * pair.gain, &v_[pair.key]);
-    }
     const double out_dot_grad = dot(&grad_out_[i], &out_[i]);
     for (const Pair& pair : pairs) {
       const double weight = pair.unnormalised_weight / sum;

@@ -43,9 +43,8 @@ class Walk {
       shared.plan = schedule.plan;
       shared.item = item;
     }
-    if (threadIdx.x < kOwnedSlots) {
+    if (threadIdx.x < kOwnedSlots)
       shared.owned.describe(params.mask, schedule.plan, item, threadIdx.x);
-    }
     __syncthreads();
   }
 

@@ -133,9 +133,8 @@ struct ForwardBlock {
       pipe.streamed_tiles[kV].release(n);
 
       LogSumExp<1> lse = softmax.finish(out, params.dropout.keep_scale);
-      if (item.num_parts > 1 && !merge(Partials(arguments.scratch, item, slot), out, lse.at[0])) {
+      if (item.num_parts > 1 && !merge(Partials(arguments.scratch, item, slot), out, lse.at[0]))
         continue;
-      }
       if (params.sinks != nullptr) lse.add_sink(params.sinks[item.head], out);
       item.owned.store(lse, slot, params.lse + params.first_row(item.sample, item.head));
       staging.template store<Element>(out, item, slot, params.out, params.head_dim);

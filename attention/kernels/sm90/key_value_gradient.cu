@@ -190,9 +190,8 @@ struct KeyValueGradientBlock {
         }
       } while (!ends_item);
 
-      if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v)) {
+      if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v))
         continue;
-      }
       grad_k.scale(params.scale);
       if constexpr (V::kGeneral) grad_v.scale(params.dropout.keep_scale);
       staging.template store<Element>(grad_v, item, slot, arguments.grads.grad_v, params.head_dim);

@@ -256,9 +256,8 @@ class Turns {
     if (kConsumers > 1) ptx::sync_named(1 + consumer_, 2 * kGroupThreads);
   }
   __device__ __forceinline__ void pass() const {
-    if (kConsumers > 1) {
+    if (kConsumers > 1)
       ptx::arrive_named(consumer_ + 1 == kConsumers ? 1 : consumer_ + 2, 2 * kGroupThreads);
-    }
   }
 
  private:

@@ -47,12 +47,10 @@ cudaError_t with_variant(const AttentionParams& params, const PlanView& plan, La
     const auto checked = [&](auto variant) {
       return plan.owned_slots == variant.kOwnedSlots ? launch(variant) : cudaErrorInvalidValue;
     };
-    if (params.is_general()) {
+    if (params.is_general())
       return checked(Variant<Element, kDim, wide_slots(kPass, kDim, true), true>{});
-    }
-    if (plan.owned_slots == kNarrowSlots) {
+    if (plan.owned_slots == kNarrowSlots)
       return launch(Variant<Element, kDim, kNarrowSlots, false>{});
-    }
     return checked(Variant<Element, kDim, wide_slots(kPass, kDim, false), false>{});
   });
 }
