@@ -72,6 +72,12 @@ struct TrainConfig {
   int64_t warmup_steps = 0;
   double weight_decay = 0.01;
   double max_grad_norm = 1;
+  std::filesystem::path output{};  ///< The folder for checkpoints. Empty for none.
+  int64_t save_every = 0;          ///< 0 saves only at the end and on a signal.
+  /// A Transformers Llama folder whose weights the model starts from.
+  std::filesystem::path init_from{};
+  /// The token that ends a document. Unset, a sample is one document.
+  std::optional<int64_t> document_separator{};
 };
 
 /// A job's JSON config. docs/config.md describes each key.
@@ -81,10 +87,15 @@ struct Config {
   int64_t model_parallel_size = 1;
   /// Unset takes the remaining ranks.
   std::optional<int64_t> data_parallel_size{};
+  /// The factor of the sequence size that runs as a ring. Unset is `"auto"`.
+  std::optional<int64_t> ring_size{};
   double timeout_seconds = 600;
   AttentionConfig attention{};
   std::optional<SparsityConfig> sparse_attention{};
   ModelConfig model{};
+  /// Whether `model` is the job's, and not just the defaults. Only then does a mesh trust its
+  /// heads.
+  bool describes_model = false;
   TrainConfig train{};
   /// What the file says that has no effect. Show these to the user once.
   std::vector<std::string> notices{};

@@ -66,9 +66,7 @@ void read_parallel_sizes(Section& root, Config& config) {
       config.notices.push_back(fmt::format("tensor_parallel.{} is ignored", key));
     }
   }
-  if (root.has("ring_size") && !root.is_auto("ring_size") && *root.find("ring_size") != 1) {
-    root.reject("ring_size", "1 or \"auto\", as there is no ring attention");
-  }
+  if (!root.is_auto("ring_size")) root.read("ring_size", config.ring_size, int64_t{1});
 }
 
 AttentionConfig::Extra read_extra(Section& extras, const std::string& key) {
@@ -186,7 +184,10 @@ Config read_config(const Json& json) {
   if (auto section = root.section("sparse_attention")) {
     config.sparse_attention = read_sparse_attention(*section);
   }
-  if (auto section = root.section("model")) config.model = read_model(*section, config.attention);
+  if (auto section = root.section("model")) {
+    config.model = read_model(*section, config.attention);
+    config.describes_model = section->has("num_attention_heads");
+  }
   if (auto section = root.section("train")) config.train = read_train(*section, config.notices);
   sort_out_other_keys(root, config.notices);
   check_attention_types(config);

@@ -97,7 +97,7 @@ TEST(Config, NamesTheKeyOfABadValue) {
   expect_refused(R"({"attention": {"dropout": 1}})", {"attention.dropout", "below 1"});
   expect_refused(R"({"attention": {"window": 0}})", {"attention.window"});
   expect_refused(R"({"attention": {"type": []}})", {"attention.type"});
-  expect_refused(R"({"ring_size": 2})", {"ring_size"});
+  expect_refused(R"({"ring_size": 0})", {"ring_size"});
   expect_refused(R"({"model": {"num_key_value_heads": 3}})", {"(3) must divide", "(8)"});
 }
 
