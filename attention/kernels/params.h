@@ -29,9 +29,16 @@ struct TensorView {
   int64_t sample_stride;
   int64_t head_stride;
   int token_stride;  ///< Below kMaxTokenStride.
+  /// Stands in for `data` in a result that holds earlier calls' terms. A gradient is added to it,
+  /// and an output is merged with it by the log-sum-exp that the call finds in `lse`.
+  float* sums = nullptr;
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE uint16_t* head(int sample, int head) const {
     return data + sample * sample_stride + head * head_stride;
+  }
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE float* sums_of(int sample, int head) const {
+    return sums + sample * sample_stride + head * head_stride;
   }
 };
 

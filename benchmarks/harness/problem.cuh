@@ -111,12 +111,12 @@ class Problem {
 
   void forward() const {
     check(family_ == Family::kPortable ? sm80::forward(params, forward_plan_, nullptr)
-                                       : sm90::forward(params, forward_plan_, workspace_, nullptr));
+                                       : sm90::forward(params, forward_plan_, workspace_, {}));
   }
 
   void backward() const {
     if (family_ != Family::kPortable) {
-      return check(sm90::backward(params, grads, backward_plans_, workspace_, nullptr));
+      return check(sm90::backward(params, grads, backward_plans_, workspace_, {}));
     }
     auto* statistics = static_cast<RowStatistics*>(workspace_);
     check(sm80::row_statistics(params, grads, statistics, nullptr));

@@ -6,6 +6,7 @@
 
 #include "attention/kernels/common/schedule.cuh"
 #include "attention/kernels/common/softmax.cuh"
+#include "attention/kernels/common/sums.cuh"
 
 namespace seqweave::kernels {
 

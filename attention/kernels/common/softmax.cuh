@@ -8,6 +8,22 @@ namespace seqweave::kernels {
 
 constexpr float kLog2E = 1.4426950408889634F;
 
+/// How two softmaxes over different scores of one row join, from their log-sum-exps.
+struct SoftmaxUnion {
+  float lse;
+  float own_share;
+  float other_share;
+
+  __device__ __forceinline__ static SoftmaxUnion of(float own_lse, float other_lse) {
+    const float max = fmaxf(own_lse, other_lse);
+    if (max == -INFINITY) return {max, 0, 0};
+    const float own = __expf(own_lse - max);
+    const float other = __expf(other_lse - max);
+    const float sum = own + other;
+    return {max + __logf(sum), __fdividef(own, sum), __fdividef(other, sum)};
+  }
+};
+
 /// The natural log-sum-exp of each of a lane's rows.
 template <int kRows>
 struct LogSumExp {
@@ -19,11 +35,9 @@ struct LogSumExp {
     if (sink == -INFINITY) return;
     float factor[kRows][2];
     for_each_row<kRows>([&](int m, int half) {
-      const float max = fmaxf(at[m][half], sink);
-      const float keys = __expf(at[m][half] - max);
-      const float sum = keys + __expf(sink - max);
-      factor[m][half] = __fdividef(keys, sum);
-      at[m][half] = max + __logf(sum);
+      const SoftmaxUnion both = SoftmaxUnion::of(at[m][half], sink);
+      factor[m][half] = both.own_share;
+      at[m][half] = both.lse;
     });
     out.scale_rows(factor);
   }

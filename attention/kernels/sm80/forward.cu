@@ -41,8 +41,7 @@ __global__ __launch_bounds__(kThreads) void forward_kernel(
 
   LogSumExp<kRows> lse = softmax.finish(out, params.dropout.keep_scale);
   if (params.sinks != nullptr) lse.add_sink(params.sinks[walk.head()], out);
-  walk.store(lse);
-  walk.store_owned(out, shared.q, params.out);
+  walk.store_output(out, lse, shared.q);
 }
 
 }  // namespace

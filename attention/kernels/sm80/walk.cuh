@@ -118,10 +118,6 @@ class Walk {
         [query_head](int) { return query_head; });
   }
 
-  __device__ __forceinline__ void store(const LogSumExp<kWarpSlots>& lse) const {
-    shared_.owned.store(lse, warp() * kWarpSlots, params_.lse + row_offset(head()));
-  }
-
   /// The token of one of this lane's rows, or -1 if the row is not held or is padding.
   __device__ __forceinline__ int owned_token(int m, int half) const {
     return shared_.owned.token(warp() * kWarpSlots + m, half);
@@ -135,6 +131,10 @@ class Walk {
 #pragma unroll
     for (int m = 0; m < kWarpSlots; ++m) {
       const int index = warp() * kWarpSlots + m;
+      if (kPass != Pass::kForward && tensor.sums != nullptr) {
+        sums(tensor, m, first_column).template add<kColumns>(result.at[m]);
+        continue;
+      }
       store_slot<typename V::Element, kColumns>(
           result.at[m], staging.vectors + index * kSlotTokens, shared_.owned.slots[index],
           tensor.head(item_.sample, head()) + first_column, tensor.token_stride,
@@ -142,7 +142,29 @@ class Walk {
     }
   }
 
+  template <int kColumns>
+  __device__ __forceinline__ void store_output(RegisterTile<kWarpSlots, kColumns>& out,
+                                               const LogSumExp<kWarpSlots>& lse,
+                                               OwnedTile& staging) const {
+    float* lse_of_head = params_.lse + row_offset(head());
+    if (params_.out.sums == nullptr) {
+      shared_.owned.store(lse, warp() * kWarpSlots, lse_of_head);
+      store_owned(out, staging, params_.out);
+      return;
+    }
+#pragma unroll
+    for (int m = 0; m < kWarpSlots; ++m) {
+      sums(params_.out, m, 0).template merge<kColumns>(out.at[m], lse.at[m], lse_of_head);
+    }
+  }
+
  private:
+  __device__ __forceinline__ SlotSums sums(const TensorView& tensor, int m,
+                                           int first_column) const {
+    return {tensor,           item_.sample, head(), shared_.owned.slots[warp() * kWarpSlots + m],
+            params_.head_dim, first_column};
+  }
+
   __device__ __forceinline__ static uint32_t warp_bits() {
     return ((1U << kWarpSlots) - 1) << warp() * kWarpSlots;
   }

@@ -16,12 +16,13 @@ size_t backward_workspace_bytes(const AttentionParams& /*params*/, const Backwar
 }
 
 cudaError_t forward(const AttentionParams& /*params*/, const PlanView& /*plan*/,
-                    void* /*workspace*/, cudaStream_t /*stream*/) {
+                    void* /*workspace*/, const Streams& /*streams*/) {
   return cudaErrorNoKernelImageForDevice;
 }
 
 cudaError_t backward(const AttentionParams& /*params*/, const GradientParams& /*grads*/,
-                     const BackwardPlans& /*plans*/, void* /*workspace*/, cudaStream_t /*stream*/) {
+                     const BackwardPlans& /*plans*/, void* /*workspace*/,
+                     const Streams& /*streams*/) {
   return cudaErrorNoKernelImageForDevice;
 }
 

@@ -64,6 +64,11 @@ __global__ __launch_bounds__(kDim / 64 * kLanes) void close_workspace_kernel(
     result.add_vector(n, panel.at[n][lane()], {params.scale, params.scale});
   }
   const QuerySlot queries(params, workspace, own_slot());
+  if (grads.grad_q.sums != nullptr) {
+    SlotSums(grads.grad_q, queries.sample, queries.head, queries.slot, params.head_dim, warp() * 64)
+        .add<GradientPanel::kFragments>(result.at[0]);
+    return;
+  }
   store_slot<Element, GradientPanel::kFragments>(
       result.at[0], staging[warp()], queries.slot,
       grads.grad_q.head(queries.sample, queries.head) + warp() * 64, grads.grad_q.token_stride,
@@ -110,18 +115,18 @@ size_t backward_workspace_bytes(const AttentionParams& params, const BackwardPla
 }
 
 cudaError_t backward(const AttentionParams& params, const GradientParams& grads,
-                     const BackwardPlans& plans, void* workspace, cudaStream_t stream) {
+                     const BackwardPlans& plans, void* workspace, const Streams& streams) {
   const WorkspaceShape shape(params, plans);
   const BackwardCall call{params, grads, shape.in(workspace)};
   return with_head_type(params, [&](auto element, auto dim) {
     using Element = decltype(element);
     constexpr int kDim = dim.value;
-    SEQWEAVE_TRY(
-        launch(open_workspace_kernel<Element, kDim>, {shape.slots, kOpenThreads}, stream, call));
-    SEQWEAVE_TRY(key_value_gradient(call, plans.keys, workspace, stream));
-    if (plans.queries) return query_gradient(call, *plans.queries, workspace, stream);
-    return launch(close_workspace_kernel<Element, kDim>, {shape.slots, kDim / 64 * kLanes}, stream,
-                  call);
+    SEQWEAVE_TRY(launch(open_workspace_kernel<Element, kDim>, {shape.slots, kOpenThreads},
+                        streams.main, call));
+    SEQWEAVE_TRY(key_value_gradient(call, plans.keys, workspace, streams));
+    if (plans.queries) return query_gradient(call, *plans.queries, workspace, streams);
+    return launch(close_workspace_kernel<Element, kDim>, {shape.slots, kDim / 64 * kLanes},
+                  streams.main, call);
   });
 }
 

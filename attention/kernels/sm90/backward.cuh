@@ -37,9 +37,9 @@ struct BackwardCall {
 };
 
 cudaError_t query_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
-                           cudaStream_t stream);
+                           const Streams& streams);
 /// If the workspace has a dq, it adds to that too.
 cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
-                               cudaStream_t stream);
+                               const Streams& streams);
 
 }  // namespace seqweave::kernels::sm90

@@ -61,7 +61,7 @@ struct ForwardBlock {
 
   __device__ __forceinline__ void produce(const ForwardArguments& arguments) {
     pipe.produce(
-        arguments.params, arguments.schedule, arguments.scratch.next_item,
+        arguments.params, arguments.schedule, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof q);
           q.load_owned(arguments.q, barrier, item);
@@ -136,7 +136,13 @@ struct ForwardBlock {
       if (item.num_parts > 1 && !merge(Partials(arguments.scratch, item, slot), out, lse.at[0]))
         continue;
       if (params.sinks != nullptr) lse.add_sink(params.sinks[item.head], out);
-      item.owned.store(lse, slot, params.lse + params.first_row(item.sample, item.head));
+      float* lse_of_head = params.lse + params.first_row(item.sample, item.head);
+      if (params.out.sums != nullptr) {
+        SlotSums(params.out, item.sample, item.head, item.owned.slots[slot], params.head_dim)
+            .merge<kDim / 16>(out.at[0], lse.at[0], lse_of_head);
+        continue;
+      }
+      item.owned.store(lse, slot, lse_of_head);
       staging.template store<Element>(out, item, slot, params.out, params.head_dim);
     }
   }
@@ -149,7 +155,7 @@ size_t forward_workspace_bytes(const AttentionParams& params, const PlanView& pl
 }
 
 cudaError_t forward(const AttentionParams& params, const PlanView& plan, void* workspace,
-                    cudaStream_t stream) {
+                    const Streams& streams) {
   ForwardArguments arguments{.params = params};
   const Work work(params, plan, Pass::kForward);
   SEQWEAVE_TRY(make_tensor_maps(arguments.q, params.q, params, Side::kQueries));
@@ -157,7 +163,7 @@ cudaError_t forward(const AttentionParams& params, const PlanView& plan, void* w
   SEQWEAVE_TRY(make_tensor_maps(arguments.kv[kV], params.v, params, Side::kKeys));
   return with_variant<Pass::kForward>(params, plan, [&](auto variant) {
     using V = decltype(variant);
-    return launch_persistent<V, ForwardBlock<V>>(arguments, work, workspace, stream);
+    return launch_persistent<V, ForwardBlock<V>>(arguments, work, workspace, streams);
   });
 }
 

@@ -19,6 +19,15 @@ struct BackwardPlans {
   std::optional<PlanView> queries;
 };
 
+/// A persistent kernel would keep a transfer's kernel waiting until it ends. With a `late` stream,
+/// which must be waiting for that transfer, some blocks start there instead: their multiprocessors
+/// are free for the transfer while it lasts, and then take work like the others.
+struct Streams {
+  cudaStream_t main = nullptr;
+  cudaStream_t late = nullptr;
+  int late_multiprocessors = 0;  ///< 0 if there is no late stream.
+};
+
 /// Whether this build holds code that the current device can run.
 bool runs_on_current_device();
 
@@ -28,8 +37,8 @@ size_t backward_workspace_bytes(const AttentionParams& params, const BackwardPla
 
 // Each enqueues its kernels and returns the status of the launch.
 cudaError_t forward(const AttentionParams& params, const PlanView& plan, void* workspace,
-                    cudaStream_t stream);
+                    const Streams& streams);
 cudaError_t backward(const AttentionParams& params, const GradientParams& grads,
-                     const BackwardPlans& plans, void* workspace, cudaStream_t stream);
+                     const BackwardPlans& plans, void* workspace, const Streams& streams);
 
 }  // namespace seqweave::kernels::sm90

@@ -102,7 +102,7 @@ struct KeyValueGradientBlock {
 
   __device__ __forceinline__ void produce(const KeyValueGradientArguments& arguments) {
     pipe.produce(
-        arguments.params, arguments.schedule, arguments.scratch.next_item,
+        arguments.params, arguments.schedule, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof k + sizeof v);
           k.load_owned(arguments.k, barrier, item);
@@ -194,8 +194,10 @@ struct KeyValueGradientBlock {
         continue;
       grad_k.scale(params.scale);
       if constexpr (V::kGeneral) grad_v.scale(params.dropout.keep_scale);
-      staging.template store<Element>(grad_v, item, slot, arguments.grads.grad_v, params.head_dim);
-      staging.template store<Element>(grad_k, item, slot, arguments.grads.grad_k, params.head_dim);
+      staging.template store_gradient<Element>(grad_v, item, slot, arguments.grads.grad_v,
+                                               params.head_dim);
+      staging.template store_gradient<Element>(grad_k, item, slot, arguments.grads.grad_k,
+                                               params.head_dim);
     }
     if constexpr (kAddsGradQ) {
       ptx::fence_async_proxy();
@@ -208,7 +210,7 @@ struct KeyValueGradientBlock {
 }  // namespace
 
 cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
-                               cudaStream_t stream) {
+                               const Streams& streams) {
   const AttentionParams& params = call.params;
   KeyValueGradientArguments arguments{call};
   const Work work(params, plan, Pass::kKeyValueGradient);
@@ -221,12 +223,13 @@ cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, v
     using V = decltype(variant);
     if (call.workspace.grad_q == nullptr) {
       return launch_persistent<V, KeyValueGradientBlock<V, false>>(arguments, work, scratch,
-                                                                   stream);
+                                                                   streams);
     }
     if constexpr (!has_one_pass(V::kOwnedSlots, V::kDim, V::kGeneral)) {
       return cudaErrorInvalidValue;
     } else {
-      return launch_persistent<V, KeyValueGradientBlock<V, true>>(arguments, work, scratch, stream);
+      return launch_persistent<V, KeyValueGradientBlock<V, true>>(arguments, work, scratch,
+                                                                  streams);
     }
   });
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "attention/kernels/common/warp_step.cuh"
+#include "attention/kernels/sm90/scratch.cuh"
 #include "attention/kernels/sm90/tile.cuh"
 
 namespace seqweave::kernels::sm90 {
@@ -106,11 +107,11 @@ class Pipeline {
   /// `load_streamed(which of the two, step, stage, barrier)` are called by a warp, and must arrive.
   template <class LoadOwned, class LoadStreamed>
   __device__ __forceinline__ void produce(const AttentionParams& params, const Schedule& schedule,
-                                          int* next_item, LoadOwned load_owned,
+                                          const ItemQueue& queue, LoadOwned load_owned,
                                           LoadStreamed load_streamed) {
     const int role = __shfl_sync(ptx::kAllLanes, warp() % 4, 0);
     if (role == 3) {
-      walk(params, schedule, next_item);
+      walk(params, schedule, queue);
     } else if (role == 2) {
       load_items(load_owned);
     } else {
@@ -150,9 +151,9 @@ class Pipeline {
   }
 
   __device__ __forceinline__ void walk(const AttentionParams& params, const Schedule& schedule,
-                                       int* next_item) {
+                                       const ItemQueue& queue) {
     uint32_t next_step = 0;
-    int index = blockIdx.x;
+    int index = queue.first();
     for (uint32_t n = 0;; ++n) {
       Item& item = items_[n % kItemsAhead];
       item_ring_.wait_until_empty(n);
@@ -168,8 +169,7 @@ class Pipeline {
       if (lane() < kOwnedSlots) item.owned.describe(params.mask, schedule.plan, item, lane());
       signal(item_ring_.filled(n));
       walk_lists(params, schedule.plan, item, next_step);
-      if (lane() == 0) index = gridDim.x + atomicAdd(next_item, 1);
-      index = __shfl_sync(ptx::kAllLanes, index, 0);
+      index = queue.next();
     }
   }
 

@@ -30,7 +30,7 @@ struct QueryGradientBlock {
 
   __device__ __forceinline__ void produce(const QueryGradientArguments& arguments) {
     pipe.produce(
-        arguments.params, arguments.schedule, arguments.scratch.next_item,
+        arguments.params, arguments.schedule, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof q + sizeof grad_out + sizeof statistics);
           q.load_owned(arguments.q, barrier, item);
@@ -97,7 +97,8 @@ struct QueryGradientBlock {
 
       if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_q)) continue;
       grad_q.scale(params.scale);
-      staging.template store<Element>(grad_q, item, slot, arguments.grads.grad_q, params.head_dim);
+      staging.template store_gradient<Element>(grad_q, item, slot, arguments.grads.grad_q,
+                                               params.head_dim);
     }
   }
 };
@@ -105,7 +106,7 @@ struct QueryGradientBlock {
 }  // namespace
 
 cudaError_t query_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
-                           cudaStream_t stream) {
+                           const Streams& streams) {
   const AttentionParams& params = call.params;
   QueryGradientArguments arguments{call};
   const Work work(params, plan, Pass::kQueryGradient);
@@ -115,7 +116,7 @@ cudaError_t query_gradient(const BackwardCall& call, const PlanView& plan, void*
   SEQWEAVE_TRY(make_tensor_maps(arguments.kv[kV], params.v, params, Side::kKeys));
   return with_variant<Pass::kQueryGradient>(params, plan, [&](auto variant) {
     using V = decltype(variant);
-    return launch_persistent<V, QueryGradientBlock<V>>(arguments, work, scratch, stream);
+    return launch_persistent<V, QueryGradientBlock<V>>(arguments, work, scratch, streams);
   });
 }
 

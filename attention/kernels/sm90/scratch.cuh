@@ -7,9 +7,22 @@
 
 namespace seqweave::kernels::sm90 {
 
+/// Hands out a kernel's items in order.
+struct ItemQueue {
+  int* taken;        ///< Beyond the first `early_blocks`.
+  int early_blocks;  ///< Each of them starts with the item of its own index.
+  bool is_late;
+
+  /// A whole warp calls these.
+  __device__ __forceinline__ int first() const { return is_late ? next() : blockIdx.x; }
+  __device__ __forceinline__ int next() const {
+    return __shfl_sync(ptx::kAllLanes, lane() == 0 ? early_blocks + atomicAdd(taken, 1) : 0, 0);
+  }
+};
+
 struct Scratch {
-  int* next_item;    ///< It and `arrivals` must start at zero.
-  int* arrivals;     ///< For each owned slot of each partial result. It follows `next_item`.
+  ItemQueue queue;   ///< Its counter and `arrivals` must start at zero.
+  int* arrivals;     ///< For each owned slot of each partial result. It follows the counter.
   float4* partials;  ///< The same, with `lane_vectors` for each lane.
 
   int owned_slots;
@@ -30,11 +43,13 @@ class Work {
     return counter_bytes() + slots() * lane_vectors_ * kLanes * sizeof(float4);
   }
 
-  Scratch scratch(void* memory) const {
+  Scratch scratch(void* memory, int early_blocks) const {
     int* counters = static_cast<int*>(memory);
-    return {counters, counters + 1,
+    return {{counters, early_blocks, false},
+            counters + 1,
             reinterpret_cast<float4*>(static_cast<char*>(memory) + counter_bytes()),
-            schedule.plan.owned_slots, lane_vectors_};
+            schedule.plan.owned_slots,
+            lane_vectors_};
   }
 
   size_t counter_bytes() const { return (slots() * sizeof(int) / 128 + 1) * 128; }

@@ -1,6 +1,7 @@
 // Tiles in shared memory as TMA writes them and wgmma reads them.
 #pragma once
 
+#include "attention/kernels/common/sums.cuh"
 #include "attention/kernels/sm90/ptx.cuh"
 #include "attention/kernels/sm90/wgmma.cuh"
 
@@ -138,6 +139,15 @@ struct Staging {
           result.at[0] + first / 16, vectors[slot], item.owned.slots[slot],
           tensor.head(item.sample, item.head) + first, tensor.token_stride, head_dim - first);
     }
+  }
+
+  template <class Element, int kColumns, class Item>
+  __device__ __forceinline__ void store_gradient(const RegisterTile<1, kColumns>& result,
+                                                 const Item& item, int slot,
+                                                 const TensorView& tensor, int head_dim) {
+    if (tensor.sums == nullptr) return store<Element>(result, item, slot, tensor, head_dim);
+    SlotSums(tensor, item.sample, item.head, item.owned.slots[slot], head_dim)
+        .add<kColumns>(result.at[0]);
   }
 };
 

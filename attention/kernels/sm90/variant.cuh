@@ -71,18 +71,39 @@ __global__ __launch_bounds__(V::kThreads, V::kBlocksPerSm) void persistent_kerne
   }
 }
 
-/// Starts as many blocks as run at once. Each takes the item of its own index, then those that
-/// `next_item` counts.
+/// Makes later work on `waiting` wait for what `other` holds now.
+inline cudaError_t wait_for_stream(cudaStream_t waiting, cudaStream_t other) {
+  cudaEvent_t event;
+  SEQWEAVE_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  cudaError_t result = cudaEventRecord(event, other);
+  if (result == cudaSuccess) result = cudaStreamWaitEvent(waiting, event);
+  cudaEventDestroy(event);
+  return result;
+}
+
+/// Starts as many blocks as run at once.
 template <class V, class Block, class Arguments>
 cudaError_t launch_persistent(Arguments arguments, const Work& work, void* scratch,
-                              cudaStream_t stream) {
+                              const Streams& streams) {
   static_assert(V::kBlocksPerSm * (sizeof(Block) + 1024) <= 228 * 1024);
   if (work.schedule.num_items > INT_MAX / 2) return cudaErrorInvalidConfiguration;
+  const auto start = [&](int blocks, cudaStream_t stream) {
+    return launch(persistent_kernel<V, Block, Arguments>, {blocks, V::kThreads, sizeof(Block)},
+                  stream, arguments);
+  };
+  // Blocks spread over all multiprocessors before any gets a second.
+  const int room = arguments.params.multiprocessors - streams.late_multiprocessors;
+  const int early = streams.late_multiprocessors > 0 ? std::min(work.blocks, room) : work.blocks;
   arguments.schedule = work.schedule;
-  arguments.scratch = work.scratch(scratch);
-  SEQWEAVE_TRY(cudaMemsetAsync(scratch, 0, work.counter_bytes(), stream));
-  return launch(persistent_kernel<V, Block, Arguments>, {work.blocks, V::kThreads, sizeof(Block)},
-                stream, arguments);
+  arguments.scratch = work.scratch(scratch, early);
+  SEQWEAVE_TRY(cudaMemsetAsync(scratch, 0, work.counter_bytes(), streams.main));
+  if (streams.late_multiprocessors == 0) return start(early, streams.main);
+
+  SEQWEAVE_TRY(wait_for_stream(streams.late, streams.main));
+  SEQWEAVE_TRY(start(early, streams.main));
+  arguments.scratch.queue.is_late = true;
+  SEQWEAVE_TRY(start(work.blocks - early, streams.late));
+  return wait_for_stream(streams.main, streams.late);
 }
 
 }  // namespace seqweave::kernels::sm90
