@@ -79,17 +79,26 @@ add_library(seqweave SHARED
   attention/operators.cpp
   attention/problem.cpp
   attention/score_rules.cpp
+  attention/step.cpp
   attention/tile_walk.cpp
   attention/tiled.cpp
   comm/agreement.cpp
   comm/communicator.cpp
   comm/mesh.cpp
+  src/costs.cpp
   src/distributed_attention.cpp
+  src/documents.cpp
   src/head_exchange.cpp
   src/head_plan.cpp
+  src/key_ring.cpp
   src/layer.cpp
+  src/pipeline.cpp
+  src/plain_exchange.cpp
   src/registry.cpp
+  src/schedule.cpp
+  src/scheduled_attention.cpp
   src/sharding.cpp
+  src/token_plan.cpp
   src/training.cpp
   support/differentiable.cpp)
 add_library(Seqweave::seqweave ALIAS seqweave)

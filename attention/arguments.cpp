@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <string_view>
@@ -19,7 +20,11 @@ namespace {
 
 BlockLayout cached_layout(const SparsityConfig& config, int64_t num_heads, int64_t sequence_length,
                           int64_t model_parallel_size) {
-  static LruCache<std::tuple<SparsityConfig, int64_t, int64_t, int64_t>, BlockLayout> cache(16);
+  constexpr size_t kCacheBytes = size_t{512} << 20;
+  static LruCache<std::tuple<SparsityConfig, int64_t, int64_t, int64_t>, BlockLayout> cache(
+      kCacheBytes, [](const BlockLayout& layout) {
+        return std::max(detail::LayoutAccess::runs(layout).nbytes(), kCacheBytes / 16);
+      });
   return cache.get({config, num_heads, sequence_length, model_parallel_size}, [&] {
     return BlockLayout::from_config(config, num_heads, sequence_length, model_parallel_size);
   });

@@ -11,18 +11,6 @@
 namespace seqweave::detail {
 namespace {
 
-using RoutePointer = std::shared_ptr<const Route>;
-using Direction = Tensors (Route::*)(const Tensors&) const;
-
-Tensors exchange(const RoutePointer& route, Direction forward, Direction backward,
-                 const Tensors& tensors) {
-  return differentiable(
-      tensors, [&] { return Recorded{.outputs = (*route.*forward)(tensors)}; },
-      [route, backward](const Tensors& grads, const Tensors& /*saved*/) {
-        return (*route.*backward)(grads);
-      });
-}
-
 at::Tensor call_plain(const AttentionDefinition& attention, Tensors qkv,
                       const AttentionOptions& options, Placement placement) {
   for (at::Tensor& tensor : qkv) {
@@ -42,64 +30,33 @@ at::Tensor call_plain(const AttentionDefinition& attention, Tensors qkv,
   return out;
 }
 
-at::Tensor run_plain(const AttentionDefinition& attention, const Tensors& qkv,
-                     const AttentionOptions& options, const Placement& placement,
-                     const RoutePointer& route) {
-  if (!route) return call_plain(attention, qkv, options, placement);
-  const Tensors heads = exchange(route, &Route::to_heads, &Route::to_tokens, qkv);
-  at::Tensor out;
-  route->together("attention forward",
-                  [&] { out = call_plain(attention, heads, options, placement); });
-  return exchange(route, &Route::to_tokens, &Route::to_heads, {out}).front();
-}
+class OneStep final : public Stepwise {
+ public:
+  explicit OneStep(Placement placement) : placement_(std::move(placement)) {}
 
-/// The tensors of the options follow these.
-enum Saved : uint8_t { kQ, kK, kV, kOut, kLse, kFirstOption };
+  [[nodiscard]] Recorded forward(const Tensors& qkv,
+                                 const AttentionOptions& options) const override {
+    const auto [out, lse] =
+        attention::attention_forward(qkv[0], qkv[1], qkv[2], options, placement_);
+    return {.outputs = {out}, .saved = {qkv[0], qkv[1], qkv[2], out, lse}};
+  }
+
+  [[nodiscard]] attention::Gradients backward(const at::Tensor& grad_out,
+                                              std::span<const at::Tensor> saved,
+                                              const AttentionOptions& options,
+                                              bool wants_bias_gradient) const override {
+    return attention::attention_backward(saved[0], saved[1], saved[2], options, placement_,
+                                         {.grad_out = grad_out,
+                                          .forward = {.out = saved[3], .lse = saved[4]},
+                                          .wants_bias_gradient = wants_bias_gradient});
+  }
+
+ private:
+  Placement placement_;
+};
 
 bool wants_gradient(const at::Tensor& option) {
   return option.defined() && option.requires_grad();
-}
-
-at::Tensor run_stepwise(const Tensors& qkv, const AttentionOptions& options,
-                        const Placement& placement, const RoutePointer& route) {
-  const bool wants_bias_gradient = wants_gradient(options.bias);
-  const bool wants_sinks_gradient = wants_gradient(options.sinks);
-  Tensors inputs = qkv;
-  if (wants_bias_gradient) inputs.push_back(options.bias);
-  if (wants_sinks_gradient) inputs.push_back(options.sinks);
-
-  const auto forward = [&] {
-    const Tensors heads = route->to_heads(qkv);
-    attention::ForwardResult result;
-    route->together("attention forward", [&] {
-      result = attention::attention_forward(heads[kQ], heads[kK], heads[kV], options, placement);
-    });
-    Tensors saved{heads[kQ], heads[kK], heads[kV], result.out, result.lse};
-    for (const auto& [name, tensor] : attention::kTensorOptions) saved.push_back(options.*tensor);
-    return Recorded{.outputs = route->to_tokens({result.out}), .saved = saved};
-  };
-
-  // The options' tensors come back through `saved`, so that autograd manages them.
-  AttentionOptions rest = options;
-  for (const auto& [name, tensor] : attention::kTensorOptions) (rest.*tensor).reset();
-  const auto backward = [=](const Tensors& grad_outputs, const Tensors& saved) {
-    AttentionOptions restored = rest;
-    size_t next = kFirstOption;
-    for (const auto& [name, tensor] : attention::kTensorOptions) restored.*tensor = saved[next++];
-    const attention::BackwardInputs given{.grad_out = route->to_heads(grad_outputs).front(),
-                                          .forward = {.out = saved[kOut], .lse = saved[kLse]},
-                                          .wants_bias_gradient = wants_bias_gradient};
-    attention::Gradients grads;
-    route->together("attention backward", [&] {
-      grads = attention::attention_backward(saved[kQ], saved[kK], saved[kV], restored, placement,
-                                            given);
-    });
-    Tensors grad_inputs = route->to_tokens({grads.q, grads.k, grads.v});
-    if (wants_bias_gradient) grad_inputs.push_back(grads.bias);
-    if (wants_sinks_gradient) grad_inputs.push_back(grads.sinks);
-    return grad_inputs;
-  };
-  return differentiable(inputs, forward, backward).front();
 }
 
 void check_accepted(const AttentionDefinition& attention, const AttentionOptions& options) {
@@ -117,6 +74,39 @@ void check_accepted(const AttentionDefinition& attention, const AttentionOptions
 }
 
 }  // namespace
+
+at::Tensor run_stepwise(const Tensors& qkv, const AttentionOptions& options,
+                        const std::shared_ptr<const Stepwise>& steps) {
+  const bool wants_bias_gradient = wants_gradient(options.bias);
+  const bool wants_sinks_gradient = wants_gradient(options.sinks);
+  Tensors inputs = qkv;
+  if (wants_bias_gradient) inputs.push_back(options.bias);
+  if (wants_sinks_gradient) inputs.push_back(options.sinks);
+
+  // The options' tensors come back through `saved`, so that autograd manages them.
+  const auto forward = [&] {
+    Recorded recorded = steps->forward(qkv, options);
+    for (const auto& [name, tensor] : attention::kTensorOptions) {
+      recorded.saved.push_back(options.*tensor);
+    }
+    return recorded;
+  };
+  AttentionOptions rest = options;
+  for (const auto& [name, tensor] : attention::kTensorOptions) (rest.*tensor).reset();
+  const auto backward = [=](const Tensors& grad_outputs, const Tensors& saved) {
+    const auto own = std::span(saved).first(saved.size() - attention::kTensorOptions.size());
+    AttentionOptions restored = rest;
+    size_t next = own.size();
+    for (const auto& [name, tensor] : attention::kTensorOptions) restored.*tensor = saved[next++];
+    const attention::Gradients grads =
+        steps->backward(grad_outputs.front(), own, restored, wants_bias_gradient);
+    Tensors grad_inputs{grads.q, grads.k, grads.v};
+    if (wants_bias_gradient) grad_inputs.push_back(grads.bias);
+    if (wants_sinks_gradient) grad_inputs.push_back(grads.sinks);
+    return grad_inputs;
+  };
+  return differentiable(inputs, forward, backward).front();
+}
 
 AttentionOptions AttentionDefinition::with_defaults(const AttentionOptions& options) const {
   AttentionOptions merged = attention::merge(options, defaults);
@@ -139,9 +129,9 @@ AttentionOptions AttentionDefinition::with_defaults(const AttentionOptions& opti
 }
 
 at::Tensor AttentionDefinition::run(const Tensors& qkv, const AttentionOptions& options,
-                                    const Placement& placement, const RoutePointer& route) const {
-  if (plain) return run_plain(*this, qkv, options, placement, route);
-  return run_stepwise(qkv, options, placement, route ? route : std::make_shared<const Route>());
+                                    const Placement& placement) const {
+  if (plain) return call_plain(*this, qkv, options, placement);
+  return run_stepwise(qkv, options, std::make_shared<OneStep>(placement));
 }
 
 }  // namespace seqweave::detail

@@ -1,30 +1,34 @@
-// What a LocalAttention is made of, and how it runs between two exchanges.
+// What a LocalAttention is made of, and how it runs.
 #pragma once
 
-#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 
+#include "attention/problem.h"
 #include "seqweave/attention.h"
-#include "support/tensors.h"
+#include "support/differentiable.h"
 
 namespace seqweave::detail {
 
-/// How tensors get from the caller to the heads that attend, and back. The two maps are each
-/// other's adjoint, and take either {q, k, v} or one tensor like q. This base leaves them where
-/// they are.
-class Route {
+/// A forward and a matching backward of flash or block-sparse attention, on one rank or several.
+class Stepwise {
  public:
-  virtual ~Route() = default;
+  virtual ~Stepwise() = default;
 
-  [[nodiscard]] virtual Tensors to_heads(const Tensors& tensors) const { return tensors; }
-  [[nodiscard]] virtual Tensors to_tokens(const Tensors& tensors) const { return tensors; }
-  /// Runs this rank's work. If it throws on any rank, this throws on all.
-  virtual void together(const char* /*operation*/, const std::function<void()>& work) const {
-    work();
-  }
+  /// It has one output.
+  [[nodiscard]] virtual Recorded forward(const Tensors& qkv,
+                                         const AttentionOptions& options) const = 0;
+  [[nodiscard]] virtual attention::Gradients backward(const at::Tensor& grad_out,
+                                                      std::span<const at::Tensor> saved,
+                                                      const AttentionOptions& options,
+                                                      bool wants_bias_gradient) const = 0;
 };
+
+/// As one autograd node over q, k, v, the bias and the sinks.
+at::Tensor run_stepwise(const Tensors& qkv, const AttentionOptions& options,
+                        const std::shared_ptr<const Stepwise>& steps);
 
 struct AttentionDefinition {
   std::string name;
@@ -39,11 +43,9 @@ struct AttentionDefinition {
   /// The call's options over the defaults. Throws on those that this attention cannot take.
   [[nodiscard]] AttentionOptions with_defaults(const AttentionOptions& options) const;
 
-  /// `options` are resolved and seeded; `placement` is that of the tensors after `to_heads`.
-  /// A null route means no exchange.
+  /// On this rank alone. `options` are resolved and seeded.
   [[nodiscard]] at::Tensor run(const Tensors& qkv, const AttentionOptions& options,
-                               const Placement& placement,
-                               const std::shared_ptr<const Route>& route) const;
+                               const Placement& placement) const;
 };
 
 struct AttentionAccess {

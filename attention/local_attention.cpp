@@ -45,7 +45,7 @@ at::Tensor LocalAttention::operator()(const at::Tensor& q, const at::Tensor& k, 
   AttentionOptions resolved = attention::resolve(definition_->with_defaults(options), q,
                                                  placement.num_heads, placement.sequence_length);
   if (attention::needs_seed(resolved)) resolved.dropout_seed = attention::draw_seed(q);
-  return definition_->run({q, k, v}, resolved, placement, nullptr);
+  return definition_->run({q, k, v}, resolved, placement);
 }
 
 std::string LocalAttention::explain(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "attention/kernels/plan_view.h"
@@ -9,6 +10,31 @@
 #include "seqweave/options.h"
 
 namespace seqweave::attention {
+
+struct ForwardResult {
+  at::Tensor out;
+  /// [batch, heads, queries] in float32 or wider, with the sink; -inf for a query with no score.
+  at::Tensor lse;
+};
+
+struct Gradients {
+  at::Tensor q, k, v;
+  at::Tensor bias{};   ///< Only if asked for.
+  at::Tensor sinks{};  ///< If there are sinks. Zero for the heads of other calls.
+};
+
+/// What is special about a call that is one step of a larger attention.
+///
+/// The tensors hold the earlier steps' results in float32 or wider. A backend that joins its own to
+/// one of them returns that very tensor; else it returns its own, unrounded if it can.
+struct Step {
+  ForwardResult forward{};
+  Gradients gradients{};  ///< Any of q, k and v.
+  /// Set while a transfer is in flight: it makes the current stream wait for that.
+  std::function<void()> await_transfer{};
+
+  [[nodiscard]] bool is_of_ring() const { return forward.out.defined() || gradients.q.defined(); }
+};
 
 struct Problem {
   /// Checks the arguments. If there is dropout, the options must hold its seed.
@@ -26,6 +52,7 @@ struct Problem {
   std::optional<BlockLayout> layout;
   at::Tensor key_mask, document_ids, bias, dropout_seed, alibi_slopes, sinks;
   Kernel kernel = Kernel::kAuto;
+  Step step;
 
   [[nodiscard]] kernels::Band band() const { return kernels::Band::of(causal, window); }
   [[nodiscard]] kernels::Heads heads() const;
@@ -46,18 +73,6 @@ struct Problem {
 
   /// Int64 [batch, sequence length] that rises by one with each new document.
   [[nodiscard]] at::Tensor document_numbers() const;
-};
-
-struct ForwardResult {
-  at::Tensor out;
-  /// [batch, heads, queries] in float32 or wider, with the sink; -inf for a query with no score.
-  at::Tensor lse;
-};
-
-struct Gradients {
-  at::Tensor q, k, v;
-  at::Tensor bias{};   ///< Only if asked for.
-  at::Tensor sinks{};  ///< If there are sinks. Zero for the heads of other calls.
 };
 
 /// What backward takes beside the problem.

@@ -198,8 +198,12 @@ void for_each_head_set(const Problem& problem, const Visit& visit) {
   }
 }
 
+at::Tensor room_like_q(const Problem& problem) {
+  return problem.step.is_of_ring() ? zero_sums_like(problem.q) : empty_heads_like(problem.q);
+}
+
 ForwardResult forward(const Problem& problem) {
-  ForwardResult result{.out = empty_heads_like(problem.q), .lse = problem.empty_lse()};
+  ForwardResult result{.out = room_like_q(problem), .lse = problem.empty_lse()};
   for_each_head_set(problem, [&](const HeadSet& heads) { heads.forward(result); });
   return result;
 }
@@ -208,14 +212,16 @@ Gradients backward(const Problem& problem, const BackwardInputs& inputs) {
   const at::Tensor& q = problem.q;
   const at::ScalarType wide = sum_type(q.scalar_type());
   const std::vector<int64_t> repeated{q.size(0), problem.k.size(1), q.size(2), q.size(3)};
-  Gradients grads{
-      .q = empty_heads_like(q), .k = q.new_empty(repeated, wide), .v = q.new_empty(repeated, wide)};
+  Gradients grads{.q = room_like_q(problem),
+                  .k = q.new_empty(repeated, wide),
+                  .v = q.new_empty(repeated, wide)};
   if (inputs.wants_bias_gradient) grads.bias = q.new_zeros(problem.bias.sizes(), wide);
   if (problem.sinks.defined()) grads.sinks = problem.empty_lse();
   for_each_head_set(problem, [&](const HeadSet& heads) { heads.backward(inputs, grads); });
   if (problem.sinks.defined()) grads.sinks = problem.sinks_gradient(grads.sinks);
-  grads.k = sum_repeated_heads(grads.k, problem.placement).to(q.scalar_type());
-  grads.v = sum_repeated_heads(grads.v, problem.placement).to(q.scalar_type());
+  const at::ScalarType type = problem.step.gradients.k.defined() ? wide : q.scalar_type();
+  grads.k = sum_repeated_heads(grads.k, problem.placement).to(type);
+  grads.v = sum_repeated_heads(grads.v, problem.placement).to(type);
   if (grads.bias.defined()) grads.bias = grads.bias.to(problem.bias.scalar_type());
   return grads;
 }

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <sstream>
 
+#include "comm/transport.h"
 #include "support/check.h"
 #include "support/hash.h"
 
@@ -18,7 +20,17 @@ struct Summary {
   Outcome outcome;
   uint64_t terms_hash;
   int64_t tokens;
+  int64_t number;
 };
+
+std::vector<Summary> gather(const Communicator& group, std::string_view operation,
+                            const Summary& own) {
+  std::vector<Summary> all(group.size());
+  detail::CommunicatorAccess::transport(group).all_gather(std::as_bytes(std::span(&own, 1)),
+                                                          std::as_writable_bytes(std::span(all)),
+                                                          std::string(operation).c_str());
+  return all;
+}
 
 /// Each rank's text. Only a failing call pays for this second exchange.
 std::vector<std::string> gather_text(const Communicator& group, const std::string& own) {
@@ -54,12 +66,12 @@ std::vector<std::string> gather_text(const Communicator& group, const std::strin
 
 }  // namespace
 
-std::vector<int64_t> agree(const Communicator& group, std::string_view operation,
-                           const std::function<void(Proposal&)>& propose) {
+Agreement agree(const Communicator& group, std::string_view operation,
+                const std::function<void(Proposal&)>& propose) {
   Proposal proposal;
   if (group.size() == 1) {
     propose(proposal);
-    return {proposal.tokens};
+    return {.tokens = {proposal.tokens}};
   }
 
   proposal.add("the operation", operation);
@@ -80,8 +92,12 @@ std::vector<int64_t> agree(const Communicator& group, std::string_view operation
     text = "an exception that is not a std::exception";
   }
 
-  const std::vector<Summary> summaries = group.all_gather_host(
-      Summary{.outcome = outcome, .terms_hash = Hash(text).value(), .tokens = proposal.tokens});
+  static std::atomic<int64_t> agreements;
+  const std::vector<Summary> summaries = gather(group, operation,
+                                                {.outcome = outcome,
+                                                 .terms_hash = Hash(text).value(),
+                                                 .tokens = proposal.tokens,
+                                                 .number = ++agreements});
   const auto first_rank_that = [&](const auto& predicate) {
     return static_cast<size_t>(std::ranges::find_if(summaries, predicate) - summaries.begin());
   };
@@ -98,7 +114,7 @@ std::vector<int64_t> agree(const Communicator& group, std::string_view operation
 
   std::vector<int64_t> tokens(summaries.size());
   std::ranges::transform(summaries, tokens.begin(), &Summary::tokens);
-  return tokens;
+  return {.tokens = tokens, .number = summaries.front().number};
 }
 
 }  // namespace seqweave::comm

@@ -33,10 +33,14 @@ class Proposal {
   std::string terms_;
 };
 
+struct Agreement {
+  std::vector<int64_t> tokens;  ///< Of each rank.
+  int64_t number = 0;           ///< The same on all ranks, and new each time.
+};
+
 /// Runs `propose` and compares the result with the other ranks' in one small host exchange. Throws
-/// on every rank if it threw on any, or if the operation or a term differs. Returns each rank's
-/// tokens.
-std::vector<int64_t> agree(const Communicator& group, std::string_view operation,
-                           const std::function<void(Proposal&)>& propose);
+/// on every rank if it threw on any, or if the operation or a term differs.
+Agreement agree(const Communicator& group, std::string_view operation,
+                const std::function<void(Proposal&)>& propose);
 
 }  // namespace seqweave::comm

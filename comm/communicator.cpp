@@ -73,7 +73,7 @@ void Communicator::all_gather_bytes(std::span<const std::byte> own,
   if (size_ == 1) {
     std::ranges::copy(own, all.begin());
   } else {
-    transport_->all_gather(own, all);
+    transport_->all_gather(own, all, "a host exchange");
   }
 }
 

@@ -45,4 +45,44 @@ comm::MeshShape comm::mesh_shape(const Config& config, int ranks) {
           .model = static_cast<int>(model)};
 }
 
+int comm::auto_ring_size(int64_t heads, int sequence_size, RingUse use) {
+  if (use == RingUse::kNever) return 1;
+  for (int ring = 1; ring < sequence_size; ++ring) {
+    if (sequence_size % ring != 0) continue;
+    const int64_t ulysses = sequence_size / ring;
+    const int64_t busiest = (heads + ulysses - 1) / ulysses;
+    const bool is_balanced = 100 * busiest * ulysses < 115 * heads;
+    if (ulysses <= heads && (is_balanced || use == RingUse::kBeyondHeads)) return ring;
+  }
+  return sequence_size;
+}
+
+comm::RingUse comm::ring_use(bool deterministic, Kernel kernel) {
+  if (kernel == Kernel::kCudnn || kernel == Kernel::kFlashAttention) return RingUse::kNever;
+  return deterministic ? RingUse::kBeyondHeads : RingUse::kToBalanceHeads;
+}
+
+comm::RingUse comm::ring_use(const AttentionConfig& attention) {
+  const auto is_stepwise = [](const std::string& type) {
+    return type == "flash" || type == "block_sparse";
+  };
+  if (!attention.types.empty() && std::ranges::none_of(attention.types, is_stepwise))
+    return RingUse::kNever;
+  return ring_use(attention.deterministic.value_or(false), attention.kernel);
+}
+
+comm::Ring comm::fixed_ring(int64_t ring_size, int sequence_size) {
+  require<ConfigError>(ring_size >= 1 && sequence_size % ring_size == 0,
+                       "ring_size {} does not divide sequence_parallel_size {}", ring_size,
+                       sequence_size);
+  return {.size = static_cast<int>(ring_size), .is_fixed = true};
+}
+
+comm::Ring comm::ring_of(const Config& config, int sequence_size, int model_size) {
+  if (config.ring_size) return fixed_ring(*config.ring_size, sequence_size);
+  if (!config.describes_model) return {};
+  return {.size = auto_ring_size(config.model.num_attention_heads / model_size, sequence_size,
+                                 ring_use(config.attention))};
+}
+
 }  // namespace seqweave

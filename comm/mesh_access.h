@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/mesh_shape.h"
 #include "seqweave/mesh.h"
 
 namespace seqweave::detail {
@@ -14,6 +15,16 @@ struct MeshAccess {
     mesh.data_ = data;
     mesh.replicas_ = replicas;
     return mesh;
+  }
+
+  static Mesh with_ring(Mesh mesh, comm::Ring ring) {
+    mesh.ring_size_ = ring.size;
+    mesh.ring_is_fixed_ = ring.is_fixed;
+    return mesh;
+  }
+
+  static comm::Ring ring(const Mesh& mesh) {
+    return {.size = mesh.ring_size_, .is_fixed = mesh.ring_is_fixed_};
   }
 
   /// The same groups for tensors on another device, which their transports must be able to carry.

@@ -1,4 +1,5 @@
 #include "comm/agreement.h"
+#include "comm/mesh_access.h"
 #include "comm/mesh_shape.h"
 #include "comm/mpi_transport.h"
 #include "seqweave/mesh.h"
@@ -17,16 +18,24 @@ Communicator split(MPI_Comm parent, int colour, const char* name, const Config& 
       {.name = name, .device = mesh.device(), .timeout_seconds = config.timeout_seconds});
 }
 
+comm::Ring propose_ring(comm::Proposal& proposal, const Config& config, int sequence, int model) {
+  const comm::Ring ring = comm::ring_of(config, sequence, model);
+  proposal.add("ring_size", fmt::format("{}{}", ring.size, ring.is_fixed ? "" : " (auto)"));
+  return ring;
+}
+
 }  // namespace
 
 Mesh Mesh::from_mpi(MPI_Comm parent, const Config& config, c10::Device device) {
   Mesh mesh(device);
   const Communicator all = split(parent, 0, "whole", config, mesh);
   comm::MeshShape shape{};
+  comm::Ring ring;
   comm::agree(all, "making the mesh", [&](comm::Proposal& proposal) {
     shape = comm::mesh_shape(config, all.size());
     proposal.add("sequence_parallel_size", shape.sequence);
     proposal.add("model_parallel_size", shape.model);
+    ring = propose_ring(proposal, config, shape.sequence, shape.model);
     proposal.add("the device type", c10::DeviceTypeName(device.type(), /*lower_case=*/true));
   });
 
@@ -43,7 +52,7 @@ Mesh Mesh::from_mpi(MPI_Comm parent, const Config& config, c10::Device device) {
   } else {
     mesh.replicas_ = split(parent, model_rank, "data x sequence", config, mesh);
   }
-  return mesh;
+  return detail::MeshAccess::with_ring(mesh, ring);
 }
 
 Mesh Mesh::from_sequence_communicator(MPI_Comm sequence, const Config& config, c10::Device device,
@@ -52,11 +61,13 @@ Mesh Mesh::from_sequence_communicator(MPI_Comm sequence, const Config& config, c
   mesh.sequence_ = split(sequence, 0, "sequence", config, mesh);
   mesh.replicas_ = mesh.sequence_;
   if (model != MPI_COMM_NULL) mesh.model_ = split(model, 0, "model", config, mesh);
+  comm::Ring ring;
   comm::agree(mesh.sequence_, "making the mesh", [&](comm::Proposal& proposal) {
     proposal.add("their rank in the model group",
                  fmt::format("{} of {}", mesh.model_.rank(), mesh.model_.size()));
+    ring = propose_ring(proposal, config, mesh.sequence_.size(), mesh.model_.size());
   });
-  return mesh;
+  return detail::MeshAccess::with_ring(mesh, ring);
 }
 
 }  // namespace seqweave

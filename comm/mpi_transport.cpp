@@ -47,20 +47,51 @@ MPI_Datatype summable_type(const at::Tensor& tensor) {
   }
 }
 
-/// Calls `post(address, count)` for pieces of the elements [first, first + count) of a flat tensor.
+/// Calls `post(address, count)` for pieces of a contiguous tensor.
 template <class Post>
-void for_each_piece(const at::Tensor& tensor, int64_t first, int64_t count, const Post& post) {
+void for_each_piece(const at::Tensor& tensor, const Post& post) {
   const int64_t size = tensor.element_size();
-  for (int64_t done = 0; done < count; done += kMaxPiece / size) {
-    post(static_cast<std::byte*>(tensor.data_ptr()) + (first + done) * size,
-         static_cast<int>(std::min(kMaxPiece / size, count - done)));
+  for (int64_t done = 0; done < tensor.numel(); done += kMaxPiece / size) {
+    post(static_cast<std::byte*>(tensor.data_ptr()) + done * size,
+         static_cast<int>(std::min(kMaxPiece / size, tensor.numel() - done)));
   }
+}
+
+using Requests = std::vector<MPI_Request>;
+
+MPI_Request* add(Requests& requests) {
+  return &requests.emplace_back(MPI_REQUEST_NULL);
+}
+
+/// MPI itself does not notice a rank that has stopped.
+bool complete_in_time(Requests& requests, double seconds, const char* operation) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  for (;;) {
+    int done = 0;
+    check(
+        MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE),
+        operation);
+    if (done != 0) return true;
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();
+  }
+}
+
+/// Splitting blocks without a deadline, so the ranks meet first.
+void meet(MPI_Comm parent, double seconds) {
+  Requests requests;
+  check(MPI_Ibarrier(parent, add(requests)), "making the mesh");
+  require(complete_in_time(requests, seconds, "making the mesh"),
+          "this rank waited {} s for the others in making the mesh; one of them has stopped, or "
+          "makes other calls (timeout_seconds sets the wait)",
+          seconds);
 }
 
 class MpiTransport final : public detail::Transport, detail::DataChannel {
  public:
   MpiTransport(MPI_Comm parent, int colour, MpiGroupOptions options)
       : options_(std::move(options)) {
+    meet(parent, options_.timeout_seconds);
     check(MPI_Comm_split(parent, colour, 0, &communicator_), "splitting the communicator");
     MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(communicator_, &rank_);
@@ -77,13 +108,14 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
 
-  void all_gather(std::span<const std::byte> own, std::span<std::byte> all) override {
+  void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
+                  const char* operation) override {
     // In a buffer of our own, which can outlive the call if that times out.
     const auto buffer = std::make_shared<std::vector<std::byte>>(all.size());
     std::ranges::copy(own, buffer->begin() + rank_ * std::ssize(own));
-    run("a host exchange", buffer, [&] {
+    run(operation, buffer, [&](Requests& requests) {
       return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, buffer->data(), static_cast<int>(own.size()),
-                            MPI_BYTE, communicator_, new_request());
+                            MPI_BYTE, communicator_, add(requests));
     });
     std::ranges::copy(*buffer, all.begin());
   }
@@ -102,65 +134,94 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
  private:
   void all_reduce_sum(const at::Tensor& tensor) override {
     MPI_Datatype type = summable_type(tensor);
-    for_each_piece(tensor, 0, tensor.numel(), [&](void* piece, int count) {
-      run("all_reduce_sum", std::make_shared<at::Tensor>(tensor), [&] {
+    for_each_piece(tensor, [&](void* piece, int count) {
+      run("all_reduce_sum", std::make_shared<at::Tensor>(tensor), [&](Requests& requests) {
         return MPI_Iallreduce(MPI_IN_PLACE, piece, count, type, MPI_SUM, communicator_,
-                              new_request());
+                              add(requests));
       });
     });
   }
 
   void broadcast(const at::Tensor& tensor, int root) override {
     const auto size = static_cast<int>(tensor.element_size());
-    for_each_piece(tensor, 0, tensor.numel(), [&](void* piece, int count) {
-      run("broadcast", std::make_shared<at::Tensor>(tensor), [&] {
-        return MPI_Ibcast(piece, count * size, MPI_BYTE, root, communicator_, new_request());
+    for_each_piece(tensor, [&](void* piece, int count) {
+      run("broadcast", std::make_shared<at::Tensor>(tensor), [&](Requests& requests) {
+        return MPI_Ibcast(piece, count * size, MPI_BYTE, root, communicator_, add(requests));
       });
     });
   }
 
   void all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_counts,
                   at::IntArrayRef input_counts) override {
-    const auto size = static_cast<int>(input.element_size());
-    const auto post_all = [&](auto post, const at::Tensor& tensor, at::IntArrayRef counts) {
-      int64_t first = 0;
-      for (int peer = 0; peer < size_; first += counts[peer++]) {
-        for_each_piece(tensor, first, counts[peer], [&](void* piece, int count) {
-          check(post(piece, count * size, MPI_BYTE, peer, 0, communicator_, new_request()),
-                "all_to_all");
+    const auto by_peer = [&](const at::Tensor& tensor, at::IntArrayRef counts) {
+      std::vector<detail::Message> messages;
+      for (const at::Tensor& part : tensor.split_with_sizes(counts)) {
+        messages.push_back({static_cast<int>(messages.size()), part, "an all_to_all"});
+      }
+      return messages;
+    };
+    start({.sends = by_peer(input, input_counts), .receives = by_peer(output, output_counts)})
+        ->wait();
+  }
+
+  class PostedMessages final : public detail::Transfer {
+   public:
+    PostedMessages(MpiTransport& transport, const detail::Messages& messages)
+        : transport_(transport), messages_(std::make_shared<detail::Messages>(messages)) {
+      post(MPI_Irecv, messages.receives);
+      post(MPI_Isend, messages.sends);
+    }
+
+    void wait() override {
+      if (requests_.empty()) return;
+      const auto& named = messages_->receives.empty() ? messages_->sends : messages_->receives;
+      transport_.finish(fmt::format("the transfer of {}", named.front().content).c_str(), requests_,
+                        messages_);
+      requests_.clear();
+    }
+
+   private:
+    template <class Post>
+    void post(Post post_one, const std::vector<detail::Message>& messages) {
+      for (const detail::Message& message : messages) {
+        const auto size = static_cast<int>(message.tensor.element_size());
+        for_each_piece(message.tensor, [&](void* piece, int count) {
+          check(post_one(piece, count * size, MPI_BYTE, message.peer, 0, transport_.communicator_,
+                         add(requests_)),
+                "a transfer");
         });
       }
-    };
-    run("all_to_all", std::make_shared<Tensors>(Tensors{output, input}), [&] {
-      post_all(MPI_Irecv, output, output_counts);
-      post_all(MPI_Isend, input, input_counts);
-      return MPI_SUCCESS;
-    });
+    }
+
+    MpiTransport& transport_;
+    std::shared_ptr<detail::Messages> messages_;
+    Requests requests_;
+  };
+
+  std::unique_ptr<detail::Transfer> start(const detail::Messages& messages) override {
+    check_usable("a transfer");
+    return std::make_unique<PostedMessages>(*this, messages);
   }
 
   [[nodiscard]] std::chrono::duration<double> timeout() const {
     return std::chrono::duration<double>(options_.timeout_seconds);
   }
 
-  MPI_Request* new_request() { return &requests_.emplace_back(MPI_REQUEST_NULL); }
-
-  /// Posts requests and waits for them, with a deadline: MPI does not notice a stopped rank.
-  template <class Post>
-  void run(const char* operation, std::shared_ptr<void> buffers, const Post& post) {
+  void check_usable(const char* operation) const {
     require(!timed_out_, "the {} group cannot be used after a timeout", options_.name);
     require(mpi_is_running(), "{} was called after MPI_Finalize", operation);
-    requests_.clear();
-    check(post(), operation);
-    const auto start = std::chrono::steady_clock::now();
-    for (;;) {
-      int done = 0;
-      check(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
-                        MPI_STATUSES_IGNORE),
-            operation);
-      if (done != 0) return;
-      if (std::chrono::steady_clock::now() - start > timeout()) break;
-      std::this_thread::yield();
-    }
+  }
+
+  template <class Post>
+  void run(const char* operation, std::shared_ptr<void> buffers, const Post& post) {
+    check_usable(operation);
+    Requests requests;
+    check(post(requests), operation);
+    finish(operation, requests, std::move(buffers));
+  }
+
+  void finish(const char* operation, Requests& requests, std::shared_ptr<void> buffers) {
+    if (complete_in_time(requests, options_.timeout_seconds, operation)) return;
     // Collectives cannot be cancelled, so MPI may write to the buffers at any later time.
     timed_out_ = true;
     static_cast<void>(new std::shared_ptr<void>(std::move(buffers)));
@@ -175,7 +236,7 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
   int rank_ = 0;
   int size_ = 1;
   bool timed_out_ = false;
-  std::vector<MPI_Request> requests_;
+
   std::unique_ptr<detail::DataChannel> nccl_;
 };
 

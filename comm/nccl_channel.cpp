@@ -8,6 +8,7 @@
 #include <exception>
 #include <thread>
 
+#include "comm/c10d_transfer.h"
 #include "comm/transport.h"
 #include "support/check.h"
 
@@ -45,7 +46,8 @@ class BootstrapStore final : public c10d::HashStore {
   // An all-gather, so that rank 0 too waits here, under a deadline, for a rank that never comes.
   std::vector<uint8_t> from_first_rank(const std::vector<uint8_t>& own) {
     std::vector<uint8_t> all(own.size() * host_->size());
-    host_->all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
+    host_->all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)),
+                      "connecting NCCL");
     all.resize(own.size());
     return all;
   }
@@ -61,6 +63,8 @@ class NcclChannel final : public DataChannel {
     const auto store = c10::make_intrusive<BootstrapStore>();
     const auto options = c10d::ProcessGroupNCCL::Options::create();
     options->timeout = timeout;
+    // So that a transfer gets the next free multiprocessor, ahead of a kernel's waiting blocks.
+    options->is_high_priority_stream = true;
     group_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, host.rank(), host.size(), options);
     store->begin_connecting(host);
     group_->eagerConnectSingleDevice(device);
@@ -102,6 +106,10 @@ class NcclChannel final : public DataChannel {
     std::vector<int64_t> to_counts = output_counts.vec();
     std::vector<int64_t> from_counts = input_counts.vec();
     group_->alltoall_base(to, from, to_counts, from_counts)->wait();
+  }
+
+  std::unique_ptr<Transfer> start(const Messages& messages) override {
+    return std::make_unique<GroupedTransfer>(*group_, messages);
   }
 
  private:

@@ -1,13 +1,16 @@
 #include "comm/process_group_transport.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <algorithm>
 #include <memory>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "comm/c10d_transfer.h"
 #include "comm/transport.h"
 #include "support/check.h"
 
@@ -40,7 +43,7 @@ c10::intrusive_ptr<c10d::Work> start_all_to_all(AnyGroup& group, Arguments&... a
 /// With NCCL, wait() makes the current stream wait, not the host.
 class GroupChannel final : public detail::DataChannel {
  public:
-  explicit GroupChannel(Group group) : group_(std::move(group)) {}
+  GroupChannel(Group group, c10::Device device) : group_(std::move(group)), device_(device) {}
 
   void all_reduce_sum(const at::Tensor& tensor) override {
     std::vector<at::Tensor> tensors{tensor};
@@ -63,14 +66,29 @@ class GroupChannel final : public detail::DataChannel {
     start_all_to_all(*group_, to, from, to_counts, from_counts)->wait();
   }
 
+  std::unique_ptr<detail::Transfer> start(const detail::Messages& messages) override {
+    const c10::intrusive_ptr<c10d::Backend> backend = group_->getBackend(device_.type());
+    if (device_.is_cpu() || backend->getBackendName() == "gloo") {
+      return std::make_unique<detail::HostTransfer>(*backend, messages);
+    }
+    // NCCL connects in a group's first operation, which all ranks must join.
+    if (!std::exchange(is_connected_, true)) all_reduce_sum(at::zeros({1}, device_));
+    return std::make_unique<detail::GroupedTransfer>(*backend, messages);
+  }
+
  private:
   Group group_;
+  c10::Device device_;
+  bool is_connected_ = false;
 };
 
 class GroupTransport final : public detail::Transport {
  public:
   GroupTransport(const Group& host, const Group& device)
-      : rank_(device->getRank()), size_(device->getSize()), host_(host), device_(device) {
+      : rank_(device->getRank()),
+        size_(device->getSize()),
+        host_(host, c10::kCPU),
+        device_group_(device) {
     require(host->getRank() == rank_ && host->getSize() == size_,
             "this is rank {} of {} in the process group, but {} of {} in its host group", rank_,
             size_, host->getRank(), host->getSize());
@@ -80,7 +98,8 @@ class GroupTransport final : public detail::Transport {
   [[nodiscard]] int size() const override { return size_; }
 
   // As an all-to-all, which is one step where Gloo's all-gather is a ring.
-  void all_gather(std::span<const std::byte> own, std::span<std::byte> all) override {
+  void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
+                  const char* /*operation*/) override {
     const at::Tensor sent = at::empty({std::ssize(all)}, at::kByte);
     const at::Tensor received = at::empty({std::ssize(all)}, at::kByte);
     auto* next = static_cast<std::byte*>(sent.mutable_data_ptr());
@@ -91,14 +110,16 @@ class GroupTransport final : public detail::Transport {
   }
 
   detail::DataChannel& channel(c10::Device device) override {
-    return device.is_cpu() ? host_ : device_;
+    if (device.is_cpu()) return host_;
+    return on_device_.try_emplace(device, device_group_, device).first->second;
   }
 
  private:
   int rank_;
   int size_;
   GroupChannel host_;
-  GroupChannel device_;
+  Group device_group_;
+  std::unordered_map<c10::Device, GroupChannel> on_device_;
 };
 
 }  // namespace

@@ -7,8 +7,34 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <vector>
+
+#include "seqweave/communicator.h"
 
 namespace seqweave::detail {
+
+/// A contiguous tensor that is not empty, on its way to or from another rank.
+struct Message {
+  int peer;
+  at::Tensor tensor;
+  const char* content;  ///< What it holds, for errors: "keys and values", say.
+};
+
+/// Two ranks list the messages between them in the same order.
+struct Messages {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+};
+
+/// Messages in flight. Their tensors must be kept until `wait` has been called on the stream that
+/// started them.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+
+  /// On a GPU the current stream waits, not the host; several streams may do so.
+  virtual void wait() = 0;
+};
 
 class DataChannel {
  public:
@@ -19,6 +45,9 @@ class DataChannel {
   /// The tensors are flat.
   virtual void all_to_all(const at::Tensor& output, const at::Tensor& input,
                           at::IntArrayRef output_counts, at::IntArrayRef input_counts) = 0;
+  /// Starts after what the current stream holds, and runs beside what follows. Every rank calls it,
+  /// even with no messages.
+  virtual std::unique_ptr<Transfer> start(const Messages& messages) = 0;
 };
 
 class Transport {
@@ -27,10 +56,16 @@ class Transport {
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
-  /// The host channel.
-  virtual void all_gather(std::span<const std::byte> own, std::span<std::byte> all) = 0;
+  /// The host channel. A timeout names the operation.
+  virtual void all_gather(std::span<const std::byte> own, std::span<std::byte> all,
+                          const char* operation) = 0;
   /// The channel for tensors on a device. Collective: the first use may have to connect it.
   virtual DataChannel& channel(c10::Device device) = 0;
+};
+
+struct CommunicatorAccess {
+  /// Of a group of more than one.
+  static Transport& transport(const Communicator& group) { return *group.transport_; }
 };
 
 /// Connects NCCL between the ranks of `host`, which it uses only during this call.

@@ -1,16 +1,17 @@
 #include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
 
-#include "attention/definition.h"
+#include "attention/arguments.h"
 #include "comm/agreement.h"
 #include "launcher/commands.h"
 #include "launcher/gpu.h"
 #include "launcher/workload.h"
-#include "src/head_exchange.h"
 #include "src/layer.h"
+#include "src/scheduled_attention.h"
 
 namespace seqweave::launcher {
 namespace {
@@ -53,46 +54,56 @@ Json bench_attention(const LocalAttention& attention, const Config& config, cons
   const int64_t batch = micro_batch_size(config, mesh);
   const detail::Layer layer(mesh, model.num_attention_heads, model.num_key_value_heads,
                             /*sequence_first=*/false, attention);
-  std::vector<int64_t> tokens(group.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    tokens[rank] = deal(config.train.seq_len, group.size(), rank).count;
-  }
-  const auto shard = [&](HeadRange heads) {
-    return at::randn({batch, tokens[group.rank()], heads.count, model.head_dim},
+  const int64_t length = config.train.seq_len;
+  const Sharding sharding =
+      shard_batch(mesh, {.tokens = at::zeros({1, length}, at::kLong)}).sharding;
+  const auto random = [&](int64_t tokens, HeadRange heads) {
+    return at::randn({batch, tokens, heads.count, model.head_dim},
                      at::device(mesh.device()).dtype(scalar_type(config.train.dtype)));
   };
-  const HeadShare heads = layer.plan().of_model_rank();
-  const Tensors qkv{shard(heads.query), shard(heads.kv), shard(heads.kv)};
-  const at::Tensor grad = shard(heads.query);
+  const HeadShare heads = layer.local_heads();
+  const int64_t tokens = count_tokens(sharding.runs(group.rank()));
+  Tensors qkv{random(tokens, heads.query), random(tokens, heads.kv), random(tokens, heads.kv)};
+  at::Tensor grad = random(tokens, heads.query);
 
   if (mesh.device().is_cuda()) gpu::reset_peak_memory();
-  const double layer_time = milliseconds(
-      mesh, [&] { layer.forward(leaves(qkv), {}, nullptr, /*training=*/true).backward(grad); });
+  const double layer_time = milliseconds(mesh, [&] {
+    const at::Tensor out = layer.forward(leaves(qkv), {}, &sharding, /*training=*/true);
+    out.backward(grad);
+  });
   const double peak = largest_over_mesh(mesh, static_cast<double>(peak_memory_bytes(mesh)));
 
-  const HeadExchange all_to_all(group, layer.plan(), tokens, /*token_major=*/false);
-  const detail::Route none;
-  const detail::Route& route = group.size() > 1 ? all_to_all : none;
-  Tensors own_qkv;
-  Tensors own_grad;
+  const AttentionOptions options =
+      attention::resolve(detail::AttentionAccess::definition(attention).with_defaults({}), grad,
+                         model.num_attention_heads, length, mesh.model().size());
+  const detail::Schedule schedule = layer.schedule(batch, {}, &sharding, options);
+  const auto messages = std::make_shared<const detail::ScheduledAttention>(
+      detail::Call{.group = group, .schedule = schedule, .number = std::nullopt},
+      detail::ScheduledAttention::Mode::kMessagesOnly);
   const double exchange_time = milliseconds(mesh, [&] {
-    own_qkv = route.to_heads(qkv);
-    own_grad = route.to_heads({grad});
-    static_cast<void>(route.to_tokens(own_grad));
-    static_cast<void>(route.to_tokens(own_qkv));
+    if (group.size() > 1) detail::run_stepwise(leaves(qkv), options, messages).backward(grad);
   });
-  const Placement placement = layer.placement(batch, config.train.seq_len);
+
+  // This rank's share of the work as one call: its heads and its block of queries, with all keys.
+  const HeadShare own = schedule.heads.of_ulysses_ranks()[schedule.own_peer];
+  Placement placement = whole_sequence(config, mesh, own.query);
+  placement.query_positions = schedule.block;
+  qkv = {random(schedule.block_tokens(), own.query), random(length, own.kv),
+         random(length, own.kv)};
+  grad = random(schedule.block_tokens(), own.query);
   const double kernel_time = milliseconds(mesh, [&] {
-    const Tensors in = leaves(own_qkv);
-    attention(in[0], in[1], in[2], {}, placement).backward(own_grad.front());
+    const Tensors in = leaves(qkv);
+    attention(in[0], in[1], in[2], options, placement).backward(grad);
   });
   const double agreement_time = milliseconds(mesh, [&] {
-    // A call agrees before it starts, and after its work in forward and in backward.
-    for (int n = 0; n < 3; ++n) comm::agree(group, "bench", [](comm::Proposal& /*proposal*/) {});
+    // The ranks agree before and after forward, and before and after backward.
+    for (int n = 0; n < 4; ++n) comm::agree(group, "bench", [](comm::Proposal& /*proposal*/) {});
   });
 
   const auto all_tokens = static_cast<double>(mesh.data().size() * batch * config.train.seq_len);
   return {{"attention", kernel},
+          {"ring_size", schedule.steps.size()},
+          {"head_chunks", schedule.chunks()},
           {"layer_ms", layer_time},
           {"kernel_ms", kernel_time},
           {"exchange_ms", exchange_time},

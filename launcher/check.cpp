@@ -49,7 +49,7 @@ Errors check_attention(const LocalAttention& attention, const Config& config, co
   const int64_t length = config.train.seq_len;
   const detail::Layer layer(mesh, model.num_attention_heads, model.num_key_value_heads,
                             /*sequence_first=*/false, attention);
-  const HeadShare heads = layer.plan().of_model_rank();
+  const HeadShare heads = layer.local_heads();
   const Sharding sharding =
       shard_batch(mesh, {.tokens = at::zeros({1, length}, at::kLong)}).sharding;
 
@@ -71,8 +71,7 @@ Errors check_attention(const LocalAttention& attention, const Config& config, co
   Errors errors{};
   if (mesh.sequence().rank() == 0) {
     for (at::Tensor& input : whole) input = input.to(at::kDouble);
-    Placement placement = layer.placement(batch, length);
-    placement.first_head = heads.query.first;
+    const Placement placement = whole_sequence(config, mesh, heads.query);
     if (const auto& sparsity = detail::AttentionAccess::definition(attention).defaults.sparsity) {
       options.layout =
           BlockLayout::from_config(*sparsity, placement.num_heads, length, mesh.model().size());

@@ -7,9 +7,9 @@ namespace seqweave {
 DistributedAttentionImpl::DistributedAttentionImpl(const Mesh& mesh,
                                                    const DistributedAttentionOptions& options,
                                                    const LocalAttention& attention)
-    : layer_(std::make_shared<const detail::Layer>(mesh, options.num_heads,
-                                                   options.num_kv_heads.value_or(options.num_heads),
-                                                   options.sequence_first, attention)) {}
+    : layer_(std::make_shared<const detail::Layer>(
+          mesh, options.num_heads, options.num_kv_heads.value_or(options.num_heads),
+          options.sequence_first, attention, options.head_chunks)) {}
 
 at::Tensor DistributedAttentionImpl::forward(const at::Tensor& q, const at::Tensor& k,
                                              const at::Tensor& v, const AttentionOptions& options) {
@@ -23,7 +23,7 @@ at::Tensor DistributedAttentionImpl::forward(const at::Tensor& q, const at::Tens
 }
 
 HeadShare DistributedAttentionImpl::local_heads() const {
-  return layer_->plan().of_model_rank();
+  return layer_->local_heads();
 }
 
 }  // namespace seqweave

@@ -3,41 +3,61 @@
 #include <cstdint>
 #include <vector>
 
-#include "attention/definition.h"
-#include "seqweave/communicator.h"
-#include "src/head_plan.h"
+#include "src/pipeline.h"
+#include "src/schedule.h"
+#include "support/tensors.h"
 
-namespace seqweave {
+namespace seqweave::detail {
 
-/// The all-to-all between sequence shards and head shards, one message per pair of ranks.
+/// An uninitialised message: [tokens, batch, heads, dim], with the batch, dim and type of `like`.
+at::Tensor empty_message(const at::Tensor& like, int64_t tokens, int64_t heads);
+
+/// The [batch, tokens, heads, dim] tensors inside a message.
+Tensors parts_of(const at::Tensor& message, at::IntArrayRef head_counts);
+
+/// `copy_` between [..., dim] tensors, with wide loads where their strides allow it.
+void copy_rows(const at::Tensor& to, const at::Tensor& from);
+
+/// The exchange between a Ulysses group's shards and a rank's heads, a chunk at a time. Each
+/// direction takes either {q, k, v} or one tensor like q, and is the other's adjoint.
 ///
-/// A message is [tokens, batch, q + k + v heads, dim]. Token-major messages from all ranks join
-/// into the whole sequence however long the shards are, so the kernels read them where they land.
-class HeadExchange final : public detail::Route {
+/// Messages are token-major, with q, k and v side by side. Those from all ranks then join into the
+/// block however long the shards are, and the kernels read them where they land.
+class HeadExchange {
  public:
-  /// `tokens` has each rank's shard length. `token_major` is the memory order of returned shards.
-  HeadExchange(Communicator group, HeadPlan plan, std::vector<int64_t> tokens, bool token_major);
+  /// `like` is any [batch, tokens, heads, dim] tensor of the call.
+  HeadExchange(const Schedule& schedule, Pipeline& pipeline, const at::Tensor& like);
 
-  [[nodiscard]] Tensors to_heads(const Tensors& shards) const override;
-  /// A KV head that comes back from several ranks is summed, in float32 or wider.
-  [[nodiscard]] Tensors to_tokens(const Tensors& heads) const override;
-  void together(const char* operation, const std::function<void()>& work) const override;
+  /// Returns the chunk's heads of the block, which are there after the pipeline's next stage. A
+  /// chunk that does not open its KV heads gets none.
+  [[nodiscard]] Tensors to_heads(const Tensors& shards, size_t chunk, const char* content);
+
+  /// Queues the way back. KV heads travel with the chunk that closes them.
+  void to_tokens(const Tensors& heads, size_t chunk, const char* content);
+
+  /// The shards, after the stage that brought the last chunk back; `token_major` is their order in
+  /// memory. A KV head that came from several ranks is summed, in float32 or wider.
+  [[nodiscard]] Tensors take_shards(bool token_major);
 
  private:
-  struct Messages;
+  class ShardSide;
+  struct Arrival {
+    at::Tensor buffer;
+    size_t chunk;
+  };
 
-  /// The heads of tensor `n` that go to a rank, counted from the first of the caller's tensor.
-  [[nodiscard]] HeadRange heads_for(int rank, size_t n) const;
-  /// The messages that hold this rank's tokens, one for each rank's heads.
-  [[nodiscard]] Messages token_side(const Tensors& like) const;
-  /// The element counts of the messages that hold this rank's heads, one for each rank's tokens.
-  [[nodiscard]] std::vector<int64_t> head_side_counts(const at::Tensor& joined) const;
-  [[nodiscard]] std::vector<int64_t> head_counts(int rank, size_t tensors) const;
+  enum class Direction : uint8_t { kToHeads, kToTokens };
 
-  Communicator group_;
-  HeadPlan plan_;
-  std::vector<int64_t> tokens_;
-  bool token_major_;
+  void connect(const ShardSide& shards, const at::Tensor& block, Direction direction,
+               const char* content);
+
+  const Schedule& schedule_;
+  Pipeline& pipeline_;
+  at::Tensor like_;
+  size_t returned_tensors_ = 0;
+  // They are unpacked only at the end, when the kernels' memory is free for the shards.
+  std::vector<Arrival> arrivals_;
+  Tensors kept_;  // Instead, in a Ulysses group of one.
 };
 
-}  // namespace seqweave
+}  // namespace seqweave::detail

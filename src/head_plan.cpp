@@ -23,14 +23,32 @@ HeadPlan::HeadPlan(int64_t num_heads, int64_t num_kv_heads, Ranks ranks) : num_h
   group_size_ = num_heads / num_kv_heads;
   model_share_ = with_kv_heads(deal(num_heads, ranks.model_size, ranks.model_rank));
   const HeadRange heads = model_share_.query;
-  require<ConfigError>(ranks.sequence_size <= heads.count,
-                       "sequence_parallel_size {} is more than the {} heads of a model rank ({} "
-                       "heads, model_parallel_size {}); each rank needs at least one",
-                       ranks.sequence_size, heads.count, num_heads, ranks.model_size);
-  for (int rank = 0; rank < ranks.sequence_size; ++rank) {
-    const HeadRange part = deal(heads.count, ranks.sequence_size, rank);
+  for (int rank = 0; rank < ranks.ulysses_size; ++rank) {
+    const HeadRange part = deal(heads.count, ranks.ulysses_size, rank);
     shares_.push_back(with_kv_heads({.first = heads.first + part.first, .count = part.count}));
   }
+}
+
+std::vector<Chunk> HeadPlan::chunks(int rank, int64_t count) const {
+  const HeadShare& own = shares_[rank];
+  const int64_t bundles = std::min(count, own.kv.count);
+  std::vector<Chunk> chunks;
+  for (int64_t bundle = 0; bundle < bundles; ++bundle) {
+    HeadRange kv = deal(own.kv.count, bundles, bundle);
+    kv.first += own.kv.first;
+    const int64_t first = std::max(kv.first * group_size_, own.query.first);
+    const int64_t end =
+        std::min((kv.first + kv.count) * group_size_, own.query.first + own.query.count);
+    const int64_t parts = std::min(deal(count, bundles, bundle).count, end - first);
+    for (int64_t part = 0; part < parts; ++part) {
+      HeadRange query = deal(end - first, parts, part);
+      query.first += first;
+      chunks.push_back(
+          {.heads = {query, kv}, .opens_kv = part == 0, .closes_kv = part == parts - 1});
+    }
+  }
+  chunks.resize(count);
+  return chunks;
 }
 
 bool HeadPlan::shares_kv_heads() const {

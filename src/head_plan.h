@@ -10,13 +10,24 @@ namespace seqweave {
 /// Part `index` of `total` things dealt into `parts` runs whose lengths differ by at most one.
 HeadRange deal(int64_t total, int64_t parts, int64_t index);
 
-/// Which heads each rank of one sequence group attends with. Indices are the model's.
+/// Heads of one rank that travel and attend together: whole KV groups, or a part of one. It may be
+/// empty.
+struct Chunk {
+  HeadShare heads;
+  bool opens_kv = false;   ///< Whether it is the first to use its KV heads, and so brings them.
+  bool closes_kv = false;  ///< Whether it is the last, and so returns their gradients.
+
+  [[nodiscard]] bool shares_kv() const { return heads.query.count > 0 && !(opens_kv && closes_kv); }
+  bool operator==(const Chunk&) const = default;
+};
+
+/// Which heads each rank of one Ulysses group attends with. Indices are the model's.
 class HeadPlan {
  public:
   struct Ranks {
     int model_size;
     int model_rank;
-    int sequence_size;
+    int ulysses_size;  ///< At most the heads of a model rank.
   };
 
   /// Throws a ConfigError, with the numbers, if the heads cannot be divided.
@@ -27,7 +38,8 @@ class HeadPlan {
   [[nodiscard]] int64_t group_size() const { return group_size_; }
   /// The heads of the caller's tensors.
   [[nodiscard]] const HeadShare& of_model_rank() const { return model_share_; }
-  [[nodiscard]] const HeadShare& of_sequence_rank(int rank) const { return shares_[rank]; }
+  [[nodiscard]] const std::vector<HeadShare>& of_ulysses_ranks() const { return shares_; }
+  [[nodiscard]] std::vector<Chunk> chunks(int rank, int64_t count) const;
   /// Whether some KV head goes to several ranks.
   [[nodiscard]] bool shares_kv_heads() const;
 

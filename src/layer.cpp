@@ -11,8 +11,10 @@
 #include "attention/layout/modes.h"
 #include "attention/layout_access.h"
 #include "comm/agreement.h"
-#include "src/head_exchange.h"
-#include "src/shard_lengths.h"
+#include "comm/mesh_access.h"
+#include "src/plain_exchange.h"
+#include "src/scheduled_attention.h"
+#include "src/sharding_access.h"
 #include "support/check.h"
 
 namespace seqweave::detail {
@@ -73,29 +75,76 @@ void take_mask(const char* name, at::Tensor& option, const at::Tensor& from_shar
   option = from_sharding;
 }
 
+at::Tensor run(const AttentionDefinition& definition, Call call, const Tensors& qkv,
+               const AttentionOptions& options) {
+  const auto attend = [&](const Tensors& heads) {
+    return definition.run(heads, options, call.schedule.placement(0, 0));
+  };
+  if (call.group.size() == 1) return attend(qkv);
+  if (definition.plain) return run_between_exchanges(call, qkv, attend);
+  using Mode = ScheduledAttention::Mode;
+  const bool has_backward = std::ranges::any_of(qkv, needs_gradient) ||
+                            needs_gradient(options.bias) || needs_gradient(options.sinks);
+  return run_stepwise(qkv, options,
+                      std::make_shared<ScheduledAttention>(
+                          std::move(call), has_backward ? Mode::kTraining : Mode::kInference));
+}
+
 }  // namespace
 
 Layer::Layer(const Mesh& mesh, int64_t num_heads, int64_t num_kv_heads, bool sequence_first,
-             LocalAttention attention)
+             LocalAttention attention, std::optional<int64_t> head_chunks)
     : mesh_(mesh),
-      plan_(num_heads, num_kv_heads,
-            {.model_size = mesh.model().size(),
-             .model_rank = mesh.model().rank(),
-             .sequence_size = mesh.sequence().size()}),
+      whole_(num_heads, num_kv_heads,
+             {.model_size = mesh.model().size(),
+              .model_rank = mesh.model().rank(),
+              .ulysses_size = 1}),
       sequence_first_(sequence_first),
-      attention_(std::move(attention)) {}
+      attention_(std::move(attention)),
+      head_chunks_(head_chunks) {
+  require<ConfigError>(head_chunks.value_or(1) >= 1, "head_chunks must be at least 1, got {}",
+                       head_chunks.value_or(1));
+  static_cast<void>(ring_size(AttentionAccess::definition(attention_).defaults));
+}
+
+int Layer::ring_size(const AttentionOptions& options) const {
+  const Kernel kernel = options.kernel.value_or(Kernel::kAuto);
+  comm::RingUse use = comm::ring_use(options.deterministic.value_or(false), kernel);
+  std::string obstacle;
+  if (AttentionAccess::definition(attention_).plain) {
+    obstacle = fmt::format("{} attention cannot run in a ring, as flash and block_sparse can",
+                           attention_.name());
+  } else if (options.bias.defined()) {
+    obstacle = "a ring takes no bias";
+  } else if (use == comm::RingUse::kNever) {
+    obstacle = fmt::format("the {} kernel cannot run in a ring", kernel_name(kernel));
+  }
+  if (!obstacle.empty()) use = comm::RingUse::kNever;
+
+  const int ranks = mesh_.sequence().size();
+  const int64_t heads = local_heads().query.count;
+  const comm::Ring ring = MeshAccess::ring(mesh_);
+  const int size = ring.is_fixed ? ring.size : comm::auto_ring_size(heads, ranks, use);
+  require<ConfigError>(size == 1 || obstacle.empty(), "ring_size is {}, but {}", size, obstacle);
+  if (ranks / size <= heads) return size;
+  fail<ConfigError>(
+      "sequence_parallel_size {} over ring_size {} is more than the {} heads of a model rank ({} "
+      "heads, model_parallel_size {}); {}",
+      ranks, size, heads, whole_.num_heads(), mesh_.model().size(),
+      obstacle.empty() ? "raise ring_size, or make it \"auto\"" : obstacle);
+}
 
 void Layer::check_shards(const Tensors& qkv) const {
   const at::Tensor& q = qkv[0];
   const at::Tensor& k = qkv[1];
   attention::check_tensors(q, k, qkv[2]);
-  const HeadShare& heads = plan_.of_model_rank();
+  const HeadShare& heads = local_heads();
   require(
       q.size(2) == heads.query.count && k.size(2) == heads.kv.count,
       "q has {} heads and k has {}, but the layer expects {} and {}: the model has {} heads and "
       "{} KV heads, and model_parallel_size is {}",
-      q.size(2), k.size(2), heads.query.count, heads.kv.count, plan_.num_heads(),
-      plan_.num_kv_heads(), mesh_.model().size());
+      q.size(2), k.size(2), heads.query.count, heads.kv.count, whole_.num_heads(),
+      whole_.num_kv_heads(), mesh_.model().size());
   require(q.size(1) == k.size(1), "q has {} tokens on this rank, but k has {}", q.size(1),
           k.size(1));
   require(q.is_cpu() || q.device() == mesh_.device() || mesh_.sequence().size() == 1,
@@ -107,7 +156,8 @@ void Layer::propose(comm::Proposal& proposal, const Tensors& qkv,
                     const AttentionOptions& options) const {
   const at::Tensor& q = qkv[0];
   proposal.add("the attention", attention_.name());
-  proposal.add("the heads and KV heads", std::pair(plan_.num_heads(), plan_.num_kv_heads()));
+  proposal.add("the heads and KV heads", std::pair(whole_.num_heads(), whole_.num_kv_heads()));
+  proposal.add("head_chunks", or_unset(head_chunks_));
   proposal.add("the batch size", q.size(0));
   proposal.add("the head dim", q.size(3));
   proposal.add("the dtype", c10::toString(q.scalar_type()));
@@ -125,15 +175,24 @@ at::Tensor Layer::shared_seed(const at::Tensor& like) const {
   return seed;
 }
 
-Placement Layer::placement(int64_t batch, int64_t sequence_length) const {
-  const std::vector<TokenRun> all{{.first = 0, .length = sequence_length}};
-  return {.num_heads = plan_.num_heads(),
-          .first_head = plan_.of_sequence_rank(mesh_.sequence().rank()).query.first,
-          .group_size = plan_.group_size(),
-          .first_sample = mesh_.data().rank() * batch,
-          .sequence_length = sequence_length,
-          .query_positions = all,
-          .key_positions = all};
+Schedule Layer::schedule(int64_t batch, const std::vector<int64_t>& tokens,
+                         const Sharding* sharding, const AttentionOptions& options) const {
+  const Communicator& group = mesh_.sequence();
+  KnownMask mask{.band = kernels::Band::of(options.causal.value(), options.window.value_or(0))};
+  if (options.layout) mask.layout = LayoutAccess::table(*options.layout);
+  if (sharding != nullptr) mask.documents = ShardingAccess::document_starts(*sharding);
+  const bool is_plain = static_cast<bool>(AttentionAccess::definition(attention_).plain);
+  return Schedule({.heads = HeadPlan(whole_.num_heads(), whole_.num_kv_heads(),
+                                     {.model_size = mesh_.model().size(),
+                                      .model_rank = mesh_.model().rank(),
+                                      .ulysses_size = group.size() / ring_size(options)}),
+                   .shards = sharding != nullptr ? ShardingAccess::shards(*sharding)
+                                                 : contiguous_shards(tokens),
+                   .rank = group.rank(),
+                   .batch = batch,
+                   .first_sample = mesh_.data().rank() * batch,
+                   .mask = mask,
+                   .most_chunks = is_plain ? 1 : head_chunks_});
 }
 
 at::Tensor Layer::forward(Tensors qkv, const AttentionOptions& options, const Sharding* sharding,
@@ -146,31 +205,37 @@ at::Tensor Layer::forward(Tensors qkv, const AttentionOptions& options, const Sh
   const at::Tensor& q = qkv[0];
 
   AttentionOptions call = options;
-  const std::vector<int64_t> tokens =
-      comm::agree(group, "DistributedAttention", [&](comm::Proposal& proposal) {
+  const bool is_static = sharding != nullptr && ShardingAccess::has_static_shapes(*sharding);
+  const comm::Agreement agreed = comm::agree(
+      is_static ? Communicator() : group, "DistributedAttention", [&](comm::Proposal& proposal) {
         check_shards(qkv);
         proposal.tokens = q.size(1);
         if (sharding != nullptr) {
-          check_shard_length(*sharding, group, q.size(1));
+          ShardingAccess::check(*sharding, group, q.size(1));
           take_mask("key_mask", call.key_mask, sharding->key_mask());
           take_mask("document_ids", call.document_ids, sharding->document_ids());
         }
         call = definition.with_defaults(call);
         if (!training) call.dropout = 0;
         attention::check_option_devices(call, q);
-        if (group.size() > 1) propose(proposal, qkv, call);
+        if (group.size() == 1 || is_static) return;
+        propose(proposal, qkv, call);
+        proposal.add("the sharding", ShardingAccess::outline(sharding));
       });
 
   // The rest depends only on what the ranks agreed on, so it passes or throws on all alike.
-  const int64_t length = std::accumulate(tokens.begin(), tokens.end(), int64_t{0});
-  call = attention::resolve(std::move(call), q, plan_.num_heads(), length, mesh_.model().size());
+  const int64_t length =
+      sharding != nullptr ? sharding->sequence_length()
+                          : std::accumulate(agreed.tokens.begin(), agreed.tokens.end(), int64_t{0});
+  call = attention::resolve(std::move(call), q, whole_.num_heads(), length, mesh_.model().size());
   if (attention::needs_seed(call)) call.dropout_seed = shared_seed(q);
 
-  std::shared_ptr<const Route> route;
-  if (group.size() > 1) {
-    route = std::make_shared<HeadExchange>(group, plan_, tokens, sequence_first_);
-  }
-  const at::Tensor out = definition.run(qkv, call, placement(q.size(0), length), route);
+  const at::Tensor out = run(definition,
+                             {.group = group,
+                              .schedule = schedule(q.size(0), agreed.tokens, sharding, call),
+                              .number = is_static ? std::nullopt : std::optional(agreed.number),
+                              .token_major = sequence_first_},
+                             qkv, call);
   return (sequence_first_ ? out.transpose(0, 1) : out).contiguous();
 }
 

@@ -1,18 +1,21 @@
 #include "seqweave/sharding.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
 
+#include <map>
 #include <numeric>
 
 #include "comm/agreement.h"
-#include "src/head_plan.h"
-#include "src/shard_lengths.h"
+#include "src/sharding_access.h"
 #include "support/check.h"
 #include "support/differentiable.h"
 
 namespace seqweave {
 namespace {
+
+using detail::ShardingAccess;
 
 void check_batch(const Batch& batch) {
   const auto is_integer = [](const at::Tensor& tensor) {
@@ -74,10 +77,30 @@ at::Tensor join(const Communicator& group, const at::Tensor& shard,
       });
 }
 
+/// From the order of the ranks to that of the sequence. The tokens come first.
+at::Tensor in_order(const at::Tensor& by_rank, const Sharding& sharding) {
+  std::vector<int64_t> lengths;
+  std::map<int64_t, size_t> run_at;
+  for (const Runs& shard : ShardingAccess::shards(sharding)) {
+    for (const TokenRun& run : shard) {
+      run_at.emplace(run.first, lengths.size());
+      lengths.push_back(run.length);
+    }
+  }
+  const Tensors runs = by_rank.split_with_sizes(lengths);
+  Tensors ordered;
+  bool moves = false;
+  for (const auto& [position, run] : run_at) {
+    moves = moves || run != ordered.size();
+    ordered.push_back(runs[run]);
+  }
+  return moves ? at::cat(ordered) : by_rank;
+}
+
 at::Tensor gather(const Mesh& mesh, const at::Tensor& shard, const Sharding* sharding,
                   int64_t dim) {
   const Communicator& group = mesh.sequence();
-  const std::vector<int64_t> tokens =
+  const comm::Agreement agreed =
       comm::agree(group, "gather_sequence", [&](comm::Proposal& proposal) {
         require(shard.defined() && dim >= -shard.dim() && dim < shard.dim(),
                 "cannot gather along dimension {} of {}", dim, shard);
@@ -85,7 +108,8 @@ at::Tensor gather(const Mesh& mesh, const at::Tensor& shard, const Sharding* sha
                 "the shard is on {}, but the mesh was made for {}", shard.device().str(),
                 mesh.device().str());
         proposal.tokens = shard.size(dim);
-        if (sharding != nullptr) check_shard_length(*sharding, group, proposal.tokens);
+        if (sharding != nullptr) ShardingAccess::check(*sharding, group, proposal.tokens);
+        proposal.add("the sharding", ShardingAccess::outline(sharding));
         proposal.add("the other dimensions", shard.narrow(dim, 0, 0).sizes().vec());
         proposal.add("the dtype", c10::toString(shard.scalar_type()));
         proposal.add("whether it is on the CPU", shard.is_cpu());
@@ -93,38 +117,57 @@ at::Tensor gather(const Mesh& mesh, const at::Tensor& shard, const Sharding* sha
                      shard.requires_grad() && c10::GradMode::is_enabled());
       });
   if (group.size() == 1) return shard;
-  return join(group, shard.movedim(dim, 0), tokens).movedim(0, dim).contiguous();
+  const at::Tensor whole = join(group, shard.movedim(dim, 0), agreed.tokens);
+  return (sharding != nullptr ? in_order(whole, *sharding) : whole).movedim(0, dim).contiguous();
 }
 
 }  // namespace
 
-int64_t Sharding::sequence_length() const {
-  return runs_.back().first + runs_.back().length;
-}
-
 std::vector<TokenRun> Sharding::runs(int rank) const {
-  require(rank >= 0 && rank < std::ssize(runs_), "the sharding has {} ranks and no rank {}",
-          runs_.size(), rank);
-  return {runs_[rank]};
+  require(rank >= 0 && rank < ranks_, "the sharding has {} ranks and no rank {}", ranks_, rank);
+  return balanced_shard(length_, ranks_, ring_size_, rank);
 }
 
 at::Tensor Sharding::shard(const at::Tensor& whole, int64_t dim) const {
   require(whole.defined() && dim >= -whole.dim() && dim < whole.dim() &&
               whole.size(dim) == sequence_length(),
           "dimension {} of {} is not the sequence of {} tokens", dim, whole, sequence_length());
-  return whole.narrow(dim, runs_[rank_].first, runs_[rank_].length);
+  Tensors parts;
+  for (const TokenRun& run : runs(rank_)) parts.push_back(whole.narrow(dim, run.first, run.length));
+  if (parts.empty()) return whole.narrow(dim, 0, 0);
+  return parts.size() == 1 ? parts.front() : at::cat(parts, dim);
 }
 
-void check_shard_length(const Sharding& sharding, const Communicator& group, int64_t tokens) {
-  const TokenRun last = sharding.runs(group.size() - 1).back();
-  require(last.first + last.length == sharding.sequence_length(),
-          "the sharding was made for more ranks than this sequence group's {}", group.size());
-  const int64_t expected = sharding.runs(group.rank()).front().length;
+void ShardingAccess::check(const Sharding& sharding, const Communicator& group, int64_t tokens) {
+  require(sharding.ranks_ == group.size() && sharding.rank_ == group.rank(),
+          "the sharding was made for rank {} of {}, but this is rank {} of a sequence group of {}",
+          sharding.rank_, sharding.ranks_, group.rank(), group.size());
+  const int64_t expected = count_tokens(sharding.runs(group.rank()));
   require(tokens == expected, "the sharding gives this rank {} tokens, but the tensor has {}",
           expected, tokens);
 }
 
+std::string ShardingAccess::outline(const Sharding* sharding) {
+  if (sharding == nullptr) return "none";
+  const DocumentStarts* documents = document_starts(*sharding);
+  return fmt::format(
+      "{} tokens for a ring of {}{}", sharding->length_, sharding->ring_size_,
+      documents != nullptr ? fmt::format(", documents {:016x}", documents->hash()) : "");
+}
+
+std::vector<Runs> ShardingAccess::shards(const Sharding& sharding) {
+  std::vector<Runs> shards(sharding.ranks_);
+  for (int rank = 0; rank < sharding.ranks_; ++rank) shards[rank] = sharding.runs(rank);
+  return shards;
+}
+
 ShardedBatch shard_batch(const Mesh& mesh, const Batch& batch) {
+  const at::Tensor& ids = batch.document_ids;
+  return ShardingAccess::shard(mesh, batch, ids.defined() && ids.is_cpu() ? ids : at::Tensor());
+}
+
+ShardedBatch ShardingAccess::shard(const Mesh& mesh, const Batch& batch,
+                                   const at::Tensor& host_document_ids) {
   check_batch(batch);
   const auto on_device = [&](const at::Tensor& tensor) {
     return tensor.defined() ? tensor.to(mesh.device()) : tensor;
@@ -133,9 +176,13 @@ ShardedBatch shard_batch(const Mesh& mesh, const Batch& batch) {
   const Communicator& group = mesh.sequence();
 
   Sharding sharding;
-  for (int rank = 0; rank < group.size(); ++rank) {
-    const auto [first, length] = deal(tokens.size(1), group.size(), rank);
-    sharding.runs_.push_back({.first = first, .length = length});
+  sharding.length_ = tokens.size(1);
+  sharding.ranks_ = group.size();
+  sharding.ring_size_ = mesh.ring_size();
+  sharding.static_shapes_ = batch.static_shapes;
+  // A captured graph is replayed with other documents.
+  if (host_document_ids.defined() && group.size() > 1 && !batch.static_shapes) {
+    sharding.document_starts_ = std::make_shared<const DocumentStarts>(host_document_ids);
   }
   sharding.rank_ = group.rank();
   sharding.key_mask_ = on_device(batch.key_mask);

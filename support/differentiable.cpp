@@ -8,7 +8,10 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/engine.h>
 
+#include <exception>
+#include <memory>
 #include <utility>
 
 #include "support/check.h"
@@ -51,6 +54,29 @@ Tensors differentiable(const Tensors& inputs, const std::function<Recorded()>& f
   closures->forward = &forward;
   closures->backward = std::move(backward);
   return Seqweave::apply(at::TensorList(inputs), closures);
+}
+
+at::Tensor take_saved(const at::Tensor& saved) {
+  if (!saved.defined() || torch::autograd::get_current_graph_task_keep_graph()) return saved;
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  at::Tensor taken = saved.alias();
+  saved.set_();
+  return taken;
+}
+
+// Autograd has no hook for errors. But it runs its callbacks only after a pass that succeeds, and
+// otherwise destroys them as the exception leaves the caller's thread.
+void on_later_failure(std::function<void()> notify) {
+  struct Watch {
+    std::function<void()> notify;
+
+    ~Watch() {
+      if (notify && std::uncaught_exceptions() > 0) notify();
+    }
+  };
+  const auto watch = std::make_shared<Watch>();
+  watch->notify = std::move(notify);
+  torch::autograd::Engine::get_default_engine().queue_callback([watch] { watch->notify = {}; });
 }
 
 at::Tensor differentiable(const at::Tensor& input, const LinearMap& forward, LinearMap backward) {

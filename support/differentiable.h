@@ -20,6 +20,15 @@ using BackwardFunction = std::function<Tensors(const Tensors& grad_outputs, cons
 Tensors differentiable(const Tensors& inputs, const std::function<Recorded()>& forward,
                        BackwardFunction backward);
 
+/// For a backward function, and a saved tensor that nothing else refers to. Unless the graph is
+/// retained, the result becomes the only owner of the memory, which can then go before backward
+/// ends.
+at::Tensor take_saved(const at::Tensor& saved);
+
+/// For a backward function: `notify`, which must not throw, is called if a later node of this
+/// backward pass throws.
+void on_later_failure(std::function<void()> notify);
+
 using LinearMap = std::function<at::Tensor(const at::Tensor&)>;
 
 /// The same for a map of one tensor whose backward needs nothing saved.

@@ -2,17 +2,23 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <utility>
 
 namespace seqweave {
 
-/// A thread-safe cache of a few values that are costly to make and cheap to copy.
+/// A thread-safe cache of values that are costly to make and cheap to copy.
 template <class Key, class Value>
 class LruCache {
  public:
-  explicit LruCache(size_t capacity) : capacity_(capacity) {}
+  using Cost = std::function<size_t(const Value&)>;
+
+  /// Old values go when the costs add up to more than `capacity`. The newest always stays.
+  explicit LruCache(
+      size_t capacity, Cost cost = [](const Value&) { return size_t{1}; })
+      : capacity_(capacity), cost_(std::move(cost)) {}
 
   template <class Make>
   Value get(const Key& key, const Make& make) {
@@ -20,9 +26,11 @@ class LruCache {
     const auto found = std::ranges::find(entries_, key, &Entry::first);
     if (found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);
-    } else {
-      entries_.emplace_front(key, make());
-      if (entries_.size() > capacity_) entries_.pop_back();
+      return found->second;
+    }
+    used_ += cost_(entries_.emplace_front(key, make()).second);
+    for (; used_ > capacity_ && entries_.size() > 1; entries_.pop_back()) {
+      used_ -= cost_(entries_.back().second);
     }
     return entries_.front().second;
   }
@@ -31,6 +39,8 @@ class LruCache {
   using Entry = std::pair<Key, Value>;
 
   size_t capacity_;
+  Cost cost_;
+  size_t used_ = 0;
   std::mutex mutex_;
   std::list<Entry> entries_;  // Most recently used first.
 };

@@ -31,6 +31,13 @@ inline at::Tensor empty_heads_like(const at::Tensor& like) {
   return empty_heads(like, like.sizes(), like.stride(1) > like.stride(0));
 }
 
+/// Zeros in float32 or wider, in the order of `like`.
+inline at::Tensor zero_sums_like(const at::Tensor& like) {
+  return empty_heads(like.new_empty({0}, sum_type(like.scalar_type())), like.sizes(),
+                     like.stride(1) > like.stride(0))
+      .zero_();
+}
+
 }  // namespace seqweave
 
 /// Messages show a tensor as its type, shape and device: "Float [2, 16] on cpu".

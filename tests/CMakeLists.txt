@@ -21,10 +21,17 @@ add_executable(mpi_tests
   mpi/kernel_test.cpp
   mpi/local_test.cpp
   mpi/main.cpp
+  mpi/overlap_test.cpp
   mpi/plugin_test.cpp
   mpi/reference.cpp
+  mpi/ring_test.cpp
+  mpi/schedule_test.cpp
   mpi/training_test.cpp)
 target_link_libraries(mpi_tests PRIVATE seqweave_job GTest::gtest)
+if(seqweave_with_cuda)
+  target_sources(mpi_tests PRIVATE mpi/graph_test.cpp)
+  target_link_libraries(mpi_tests PRIVATE CUDA::cudart)
+endif()
 
 set(SEQWEAVE_TEST_RANKS "1;2;3;4" CACHE STRING "The rank counts that the MPI tests run with")
 foreach(ranks IN LISTS SEQWEAVE_TEST_RANKS)
@@ -32,3 +39,8 @@ foreach(ranks IN LISTS SEQWEAVE_TEST_RANKS)
     "${PROJECT_SOURCE_DIR}/scripts/mpirun" -n ${ranks} $<TARGET_FILE:mpi_tests> --gtest_color=no)
   set_tests_properties(ranks_${ranks} PROPERTIES PROCESSORS ${ranks} TIMEOUT 1200)
 endforeach()
+if(NOT 8 IN_LIST SEQWEAVE_TEST_RANKS)
+  add_test(NAME rings_8 COMMAND "${PROJECT_SOURCE_DIR}/scripts/mpirun" -n 8 $<TARGET_FILE:mpi_tests>
+    --gtest_color=no "--gtest_filter=Ring.*:Overlap.*")
+  set_tests_properties(rings_8 PROPERTIES PROCESSORS 8 TIMEOUT 1200)
+endif()

@@ -39,7 +39,7 @@ std::string fused_refusal(const Problem& problem) {
   return {};
 }
 
-at::Tensor vectorised(const at::Tensor& heads) {
+bool is_vectorised(const at::Tensor& heads) {
   constexpr int64_t kVector = kernels::kVectorElements;
   const int64_t dim = heads.size(3);
   bool aligned = dim % kVector == 0 && heads.stride(3) == 1 &&
@@ -48,7 +48,13 @@ at::Tensor vectorised(const at::Tensor& heads) {
   for (int64_t axis = 0; axis < 3; ++axis) {
     aligned = aligned && heads.stride(axis) > 0 && heads.stride(axis) % kVector == 0;
   }
-  if (aligned) return heads;
+  return aligned;
+}
+
+at::Tensor vectorised(const at::Tensor& heads) {
+  if (is_vectorised(heads)) return heads;
+  constexpr int64_t kVector = kernels::kVectorElements;
+  const int64_t dim = heads.size(3);
   at::Tensor copy = heads.new_zeros(
       {heads.size(0), heads.size(1), heads.size(2), (dim + kVector - 1) / kVector * kVector});
   copy.narrow(3, 0, dim).copy_(heads);

@@ -14,8 +14,11 @@ Backend flash_attention_backend();
 /// What none of the fused kernels can do; empty if the problem has nothing of the kind.
 std::string fused_refusal(const Problem& problem);
 
-/// The tensor itself if a kernel can move its rows 16 bytes at a time, else a copy that it can,
-/// with zero columns added if the head dim needs them.
+/// Whether a kernel can move the tensor's rows 16 bytes at a time.
+bool is_vectorised(const at::Tensor& heads);
+
+/// The tensor itself if it is so, else a copy that is, with zero columns added if the head dim
+/// needs them.
 at::Tensor vectorised(const at::Tensor& heads);
 
 }  // namespace seqweave::attention

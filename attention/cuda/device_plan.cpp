@@ -4,6 +4,7 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <algorithm>
 #include <cstring>
 #include <mutex>
 #include <set>
@@ -35,8 +36,17 @@ PlanPointer upload(const layout::TilePlan& plan, c10::Device device) {
   return uploaded;
 }
 
+// A ring needs a plan for each step and pass. Small plans count as more, so at most 1024 are kept.
+constexpr size_t kCacheBytes = size_t{512} << 20;
+
+size_t cache_cost(const PlanPointer& plan) {
+  size_t bytes = 0;
+  for (const at::Tensor& array : plan->arrays) bytes += array.nbytes();
+  return std::max(bytes, kCacheBytes / 1024);
+}
+
 struct Plans {
-  LruCache<std::vector<int64_t>, PlanPointer> recent{64};
+  LruCache<std::vector<int64_t>, PlanPointer> recent{kCacheBytes, cache_cost};
   std::mutex mutex;
   std::set<PlanPointer> captured;  // A graph may be replayed at any time, so these stay.
 };

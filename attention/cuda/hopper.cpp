@@ -1,6 +1,8 @@
 // Launches the kernels of kernels/sm90 on tensors.
 #include "attention/kernels/sm90/hopper.h"
 
+#include <map>
+
 #include "attention/cuda/backends.h"
 #include "attention/cuda/kernel_call.h"
 #include "attention/layout/strategy.h"
@@ -23,6 +25,22 @@ std::shared_ptr<const DevicePlan> plan(const KernelCall& call, Pass pass, int ow
   return call.plan(pass, {.owned_slots = owned_slots, .may_split = true});
 }
 
+/// The streams for a call on the current device.
+sm90::Streams streams(const Problem& problem) {
+  if (!problem.step.await_transfer) return {.main = KernelCall::stream()};
+  // NCCL takes about one for each peer or network port. They are lost only while it runs.
+  constexpr int kForTransfer = 16;
+  thread_local std::map<c10::DeviceIndex, c10::cuda::CUDAStream> late_streams;
+  const c10::DeviceIndex device = problem.q.device().index();
+  if (!late_streams.contains(device)) late_streams.emplace(device, c10::cuda::getStreamFromPool());
+  const sm90::Streams both{.main = KernelCall::stream(),
+                           .late = late_streams.at(device),
+                           .late_multiprocessors = kForTransfer};
+  const c10::cuda::CUDAStreamGuard late(late_streams.at(device));
+  problem.step.await_transfer();
+  return both;
+}
+
 std::string refusal(const Problem& problem) {
   if (std::string refusal = own_refusal(problem, sm90::runs_on_current_device); !refusal.empty()) {
     return refusal;
@@ -37,8 +55,7 @@ ForwardResult forward(const Problem& problem) {
   const auto items = plan(call, Pass::kForward, strategy(problem, call).forward_slots);
   const at::Tensor workspace =
       call.workspace(sm90::forward_workspace_bytes(call.params(), items->view));
-  check_launch(
-      sm90::forward(call.params(), items->view, workspace.data_ptr(), KernelCall::stream()));
+  check_launch(sm90::forward(call.params(), items->view, workspace.data_ptr(), streams(problem)));
   return call.result();
 }
 
@@ -53,7 +70,7 @@ Gradients backward(const Problem& problem, const BackwardInputs& inputs) {
   if (queries) plans.queries = queries->view;
   const at::Tensor workspace = call.workspace(sm90::backward_workspace_bytes(call.params(), plans));
   check_launch(sm90::backward(call.params(), call.gradient_params(), plans, workspace.data_ptr(),
-                              KernelCall::stream()));
+                              streams(problem)));
   return call.gradients();
 }
 

@@ -5,6 +5,8 @@
 #include <ATen/ops/stack.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <cmath>
+
 #include "attention/cuda/backends.h"
 #include "attention/kernels/dropout.h"
 #include "support/check.h"
@@ -16,10 +18,18 @@ namespace {
 using kernels::Side;
 
 kernels::TensorView view_of(const at::Tensor& heads) {
-  return {.data = static_cast<uint16_t*>(heads.data_ptr()),
+  const bool holds_sums = heads.scalar_type() == at::kFloat;
+  return {.data = holds_sums ? nullptr : static_cast<uint16_t*>(heads.data_ptr()),
           .sample_stride = heads.stride(0),
           .head_stride = heads.stride(2),
-          .token_stride = static_cast<int>(heads.stride(1))};
+          .token_stride = static_cast<int>(heads.stride(1)),
+          .sums = holds_sums ? heads.data_ptr<float>() : nullptr};
+}
+
+/// Where a kernel leaves a result: in `sums` itself if it can reach them, else in new ones.
+at::Tensor room_for_result(const at::Tensor& like, const at::Tensor& sums) {
+  if (!sums.defined()) return empty_heads_like(like);
+  return is_vectorised(sums) ? sums : zero_sums_like(like);
 }
 
 /// Int32 [batch, sequence length, 2]: where each token's document begins and ends.
@@ -55,7 +65,10 @@ KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Te
                        const BackwardInputs& inputs)
     : KernelCall(problem, k, v, &inputs.forward) {
   grad_out_ = vectorised(inputs.grad_out);
-  grads_ = {.q = empty_heads_like(q_), .k = empty_heads_like(k_), .v = empty_heads_like(v_)};
+  const Gradients& sums = problem.step.gradients;
+  grads_ = {.q = room_for_result(q_, sums.q),
+            .k = room_for_result(k_, sums.k),
+            .v = room_for_result(v_, sums.v)};
   if (sinks_.defined()) sink_shares_ = problem.empty_lse();
 }
 
@@ -69,7 +82,10 @@ KernelCall::KernelCall(const Problem& problem, const at::Tensor& k, const at::Te
   if (given != nullptr) {
     result_ = {.out = vectorised(given->out), .lse = given->lse.contiguous()};
   } else {
-    result_ = {.out = empty_heads_like(q_), .lse = problem.empty_lse()};
+    const ForwardResult& sums = problem.step.forward;
+    result_.out = room_for_result(q_, sums.out);
+    result_.lse = result_.out.is_same(sums.out) ? sums.lse.contiguous() : problem.empty_lse();
+    if (sums.out.defined() && !result_.out.is_same(sums.out)) result_.lse.fill_(-INFINITY);
   }
   params_.dtype =
       q_.scalar_type() == at::kHalf ? kernels::DataType::kFloat16 : kernels::DataType::kBfloat16;

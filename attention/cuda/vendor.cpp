@@ -26,6 +26,7 @@ bool has_wide_offsets(const at::Tensor& heads) {
 
 std::string vendor_refusal(const Problem& problem) {
   if (std::string refusal = fused_refusal(problem); !refusal.empty()) return refusal;
+  if (problem.step.is_of_ring()) return "rounds the partial results of a ring";
   if (problem.layout) return "takes no layout";
   if (problem.document_ids.defined()) return "takes no document ids";
   if (problem.key_mask.defined()) return "takes no key mask";

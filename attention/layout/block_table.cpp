@@ -4,6 +4,7 @@
 #include <cstring>
 #include <iterator>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "support/check.h"
@@ -112,6 +113,21 @@ int BlockTable::pattern(int head) const {
 BlockSet BlockTable::row(int pattern, int row) const {
   const size_t index = offset_index(shape_, pattern, row);
   return words_.subspan(words_[index], words_[index + 1] - words_[index]);
+}
+
+bool BlockTable::has_block(Interval heads, Interval rows, Interval columns) const {
+  const Folding folding = shape_.folding();
+  std::set<int> seen;
+  bool found = false;
+  for (int head = heads.begin; head < heads.end && !found; ++head) {
+    if (!seen.insert(pattern(head)).second) continue;
+    for (int index = rows.begin; index < rows.end && !found; ++index) {
+      for_each_interval(row(pattern(head), index), [&](Interval blocks) {
+        found = found || folding.clip(blocks, columns).size() > 0;
+      });
+    }
+  }
+  return found;
 }
 
 double BlockTable::density() const {

@@ -48,6 +48,9 @@ class BlockTable {
   /// The share of blocks that are set, over all heads.
   [[nodiscard]] double density() const;
 
+  /// Whether one of the heads has a block in these rows and columns.
+  [[nodiscard]] bool has_block(Interval heads, Interval rows, Interval columns) const;
+
   /// For each column of a pattern, the rows that hold it.
   [[nodiscard]] BlockSets columns(int pattern) const;
 

@@ -77,7 +77,7 @@ ListLengths layout_lengths(const AttentionParams& params, const BlockTable& tabl
 
 ListLengths list_lengths(const AttentionParams& params, const BlockTable* table) {
   if (table == nullptr) return band_lengths(params);
-  static LruCache<std::vector<int64_t>, ListLengths> cache(256);
+  static LruCache<std::vector<int64_t>, ListLengths> cache(1024);
   const PlanRequest request =
       PlanRequest::of(params, Side::kQueries,
                       {.owned_slots = sm90::wide_slots(Pass::kForward, params.head_dim, false)});

@@ -13,7 +13,8 @@ namespace seqweave {
 
 namespace detail {
 class Transport;
-}
+struct CommunicatorAccess;
+}  // namespace detail
 
 /// A group of ranks. GPU tensors travel through NCCL, in order with the current stream; CPU tensors
 /// and host values travel through MPI. Copies refer to the same group.
@@ -50,6 +51,8 @@ class Communicator {
   }
 
  private:
+  friend struct detail::CommunicatorAccess;
+
   void all_gather_bytes(std::span<const std::byte> own, std::span<std::byte> all) const;
 
   std::shared_ptr<detail::Transport> transport_;

@@ -30,7 +30,8 @@ class Mesh {
   static Mesh from_mpi(MPI_Comm parent, const Config& config, c10::Device device);
 
   /// Takes the caller's own sequence group and, if heads are also split for model parallelism, its
-  /// model group. Data parallelism stays with the caller. Of the config it reads only the timeout.
+  /// model group. Data parallelism stays with the caller, and the config's parallel sizes are not
+  /// read, apart from `ring_size`.
   static Mesh from_sequence_communicator(MPI_Comm sequence, const Config& config,
                                          c10::Device device, MPI_Comm model = MPI_COMM_NULL);
 #endif
@@ -41,6 +42,9 @@ class Mesh {
   [[nodiscard]] const Communicator& data() const { return data_; }
   /// The ranks that hold the same weights as this one: data x sequence.
   [[nodiscard]] const Communicator& replicas() const { return replicas_; }
+  /// The ring that `shard_batch` balances its shards for: the config's `ring_size`, or what
+  /// `"auto"` gives for the config's model. Under `"auto"` each layer chooses by its own heads.
+  [[nodiscard]] int ring_size() const { return ring_size_; }
 
  private:
   friend struct detail::MeshAccess;
@@ -50,6 +54,8 @@ class Mesh {
   Communicator model_;
   Communicator data_;
   Communicator replicas_;
+  int ring_size_ = 1;
+  bool ring_is_fixed_ = false;
 };
 
 }  // namespace seqweave

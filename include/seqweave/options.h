@@ -53,7 +53,7 @@ struct AttentionOptions {
   /// Floating-point [heads]: a score that joins every softmax of its head, and has no value.
   at::Tensor sinks{};
   /// Whether the output and gradients must have the same bits on every run, and the output on
-  /// every mesh. Unset follows PyTorch's setting for deterministic algorithms.
+  /// every mesh without a ring. Unset follows PyTorch's setting for deterministic algorithms.
   std::optional<bool> deterministic{};
 
   /// An extra that is a number, whether it was written 8 or 8.0. Throws if there is none.

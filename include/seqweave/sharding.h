@@ -3,12 +3,18 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "seqweave/mesh.h"
 #include "seqweave/options.h"
 
 namespace seqweave {
+
+namespace detail {
+class DocumentStarts;
+struct ShardingAccess;
+}  // namespace detail
 
 /// A label that takes no part in the loss.
 constexpr int64_t kIgnoredLabel = -100;
@@ -19,16 +25,29 @@ struct Batch {
   at::Tensor tokens{};
   /// Aligned with the tokens, not shifted. Unset means the tokens themselves.
   at::Tensor labels{};
-  at::Tensor key_mask{};      ///< As in AttentionOptions.
-  at::Tensor document_ids{};  ///< As in AttentionOptions.
+  at::Tensor key_mask{};  ///< As in AttentionOptions.
+  /// As in AttentionOptions. Given on the CPU, they also spare a ring the blocks that share no
+  /// document.
+  at::Tensor document_ids{};
+  /// A promise that all ranks call the layer alike with this sharding. The layer then leaves out
+  /// its checks between ranks, and a CUDA graph can capture it. A broken promise ends in a timeout
+  /// or a wrong result.
+  bool static_shapes = false;
 };
 
-struct ShardedBatch;
+/// Document ids from [batch, tokens] position ids: a document ends wherever the next position is
+/// not one higher.
+at::Tensor documents_from_positions(const at::Tensor& position_ids);
+
+/// [batch, tokens] document ids from FlashAttention's `cu_seqlens`, which rise from 0 to batch x
+/// tokens over the joined samples. They are checked on the host.
+at::Tensor documents_from_lengths(const at::Tensor& cumulative_lengths, int64_t batch,
+                                  int64_t tokens);
 
 /// Which tokens each rank of a sequence group holds, with the batch's padding and documents.
 class Sharding {
  public:
-  [[nodiscard]] int64_t sequence_length() const;
+  [[nodiscard]] int64_t sequence_length() const { return length_; }
   /// The positions that a rank holds, in the order it holds them.
   [[nodiscard]] std::vector<TokenRun> runs(int rank) const;
   /// This rank's part of a tensor that spans the whole sequence along `dim`. Differentiable.
@@ -38,13 +57,17 @@ class Sharding {
   [[nodiscard]] const at::Tensor& document_ids() const { return document_ids_; }
 
  private:
-  friend ShardedBatch shard_batch(const Mesh& mesh, const Batch& batch);
+  friend struct detail::ShardingAccess;
   Sharding() = default;
 
-  std::vector<TokenRun> runs_;  // One per rank.
+  int64_t length_ = 0;
+  int ranks_ = 1;
+  int ring_size_ = 1;
   int rank_ = 0;
+  bool static_shapes_ = false;
   at::Tensor key_mask_;
   at::Tensor document_ids_;
+  std::shared_ptr<const detail::DocumentStarts> document_starts_;
 };
 
 /// One rank's part of a batch, on the mesh's device.
@@ -58,6 +81,9 @@ struct ShardedBatch {
 
 /// Deals out shards whose lengths differ by at most one. Labels are shifted before the split, so
 /// none is lost between shards; none reaches into another document, or from or to padding.
+///
+/// For a ring, each Ulysses group gets an early and a late part of the sequence, so that a causal
+/// mask leaves all the same work. Such shards are not in rank order: always pass the sharding on.
 ShardedBatch shard_batch(const Mesh& mesh, const Batch& batch);
 
 /// Joins the sequence group's shards along `dim`, on every rank. In backward a shard gets the sum

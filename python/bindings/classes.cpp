@@ -18,6 +18,7 @@
 #include "python/bindings/options.h"
 #include "seqweave/training.h"
 #include "src/layer.h"
+#include "src/sharding_access.h"
 #include "support/check.h"
 #include "support/hash.h"
 
@@ -72,20 +73,24 @@ std::string fingerprint(const at::Tensor& tensor) {
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, Held<Sharding>> shard_same_batch(
     const Held<Mesh>& mesh, const at::Tensor& tokens, const Optional& labels,
-    const Optional& key_mask, const Optional& document_ids) {
+    const Optional& key_mask, const Optional& document_ids, bool static_shapes) {
   const Batch batch{.tokens = tokens,
                     .labels = labels.value_or(at::Tensor()),
                     .key_mask = key_mask.value_or(at::Tensor()),
-                    .document_ids = document_ids.value_or(at::Tensor())};
+                    .document_ids = document_ids.value_or(at::Tensor()),
+                    .static_shapes = static_shapes};
   const Communicator& group = mesh->value.sequence();
   std::optional<ShardedBatch> sharded;
   comm::agree(group, "shard_batch", [&](comm::Proposal& proposal) {
-    sharded = shard_batch(for_tensor(mesh, tokens), batch);
+    const at::Tensor host_ids =
+        document_ids && group.size() > 1 ? document_ids->cpu() : at::Tensor();
+    sharded = detail::ShardingAccess::shard(for_tensor(mesh, tokens), batch, host_ids);
     if (group.size() == 1) return;
+    proposal.add("static_shapes", static_shapes);
     for (const auto& [name, tensor] : {std::pair{"tokens", batch.tokens},
                                        {"labels", batch.labels},
                                        {"key_mask", batch.key_mask},
-                                       {"document_ids", batch.document_ids}}) {
+                                       {"document_ids", host_ids}}) {
       proposal.add(fmt::format("the batch's {} (a sequence group must load one batch)", name),
                    fingerprint(tensor));
     }
@@ -115,8 +120,9 @@ void bind_config(torch::Library& library) {
         std::vector<int64_t> sizes;
         comm::agree(all->value, "making the mesh", [&](comm::Proposal& proposal) {
           const comm::MeshShape shape = comm::mesh_shape(self->value, all->value.size());
-          sizes = {shape.data, shape.sequence, shape.model};
-          proposal.add("the data, sequence and model sizes", sizes);
+          const comm::Ring ring = comm::ring_of(self->value, shape.sequence, shape.model);
+          sizes = {shape.data, shape.sequence, shape.model, ring.size, ring.is_fixed ? 1 : 0};
+          proposal.add("the data, sequence, model and ring sizes", std::span(sizes).first(4));
         });
         return sizes;
       });
@@ -159,10 +165,12 @@ void bind_communicator(torch::Library& library) {
                   })
       .def("shard_lengths",
            [](const Self& self, const std::string& operation, int64_t tokens) {
-             return comm::agree(self->value, operation, [&](comm::Proposal& proposal) {
-               proposal.add("the step", "exchanging shard lengths");
-               proposal.tokens = tokens;
-             });
+             return comm::agree(self->value, operation,
+                                [&](comm::Proposal& proposal) {
+                                  proposal.add("the step", "exchanging shard lengths");
+                                  proposal.tokens = tokens;
+                                })
+                 .tokens;
            })
       // Takes the place of an operation that the other ranks have begun, and throws on all.
       .def("refuse", [](const Self& self, const std::string& operation, const std::string& why) {
@@ -173,6 +181,13 @@ void bind_communicator(torch::Library& library) {
 
 void bind_mesh(torch::Library& library) {
   library.class_<Holder<Sharding>>("_Sharding")
+      .def_static(
+          "documents_from_positions",
+          [](const at::Tensor& position_ids) { return documents_from_positions(position_ids); })
+      .def_static("documents_from_lengths",
+                  [](const at::Tensor& lengths, int64_t batch, int64_t tokens) {
+                    return documents_from_lengths(lengths, batch, tokens);
+                  })
       .def("sequence_length",
            [](const Held<Sharding>& self) { return self->value.sequence_length(); })
       .def("shard", [](const Held<Sharding>& self, const at::Tensor& whole, int64_t dim) {
@@ -188,6 +203,12 @@ void bind_mesh(torch::Library& library) {
             return hold(MeshAccess::from_groups(sequence->value, model->value, data->value,
                                                 replicas->value));
           })
+      .def("with_ring",
+           [](const Self& self, int64_t size, bool is_fixed) {
+             comm::Ring ring = comm::fixed_ring(size, self->value.sequence().size());
+             ring.is_fixed = is_fixed;
+             return hold(MeshAccess::with_ring(self->value, ring));
+           })
       .def("shard_batch", &shard_same_batch)
       .def("gather_sequence",
            [](const Self& self, const at::Tensor& shard,
@@ -209,16 +230,16 @@ void bind_mesh(torch::Library& library) {
 
 void bind_layer(torch::Library& library) {
   library.class_<Holder<Layer>>("_Layer")
-      .def_static(
-          "make",
-          [](const Held<Mesh>& mesh, c10::Device device, int64_t num_heads, int64_t num_kv_heads,
-             bool sequence_first, const Held<LocalAttention>& attention) {
-            return hold(Layer(MeshAccess::on_device(mesh->value, device), num_heads, num_kv_heads,
-                              sequence_first, attention->value));
-          })
+      .def_static("make",
+                  [](const Held<Mesh>& mesh, c10::Device device, int64_t num_heads,
+                     int64_t num_kv_heads, bool sequence_first,
+                     const Held<LocalAttention>& attention, std::optional<int64_t> head_chunks) {
+                    return hold(Layer(MeshAccess::on_device(mesh->value, device), num_heads,
+                                      num_kv_heads, sequence_first, attention->value, head_chunks));
+                  })
       .def("local_heads",
            [](const Held<Layer>& self) {
-             const auto [query, kv] = self->value.plan().of_model_rank();
+             const auto [query, kv] = self->value.local_heads();
              return std::vector<int64_t>{query.first, query.count, kv.first, kv.count};
            })
       .def("attend", [](const Held<Layer>& self, const at::Tensor& q, const at::Tensor& k,

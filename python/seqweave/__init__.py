@@ -11,7 +11,14 @@ from seqweave._layout import BlockLayout
 from seqweave._loss import count_valid_tokens, token_weighted_loss
 from seqweave._mesh import Mesh
 from seqweave._sampler import DistributedSampler
-from seqweave._sharding import ShardedBatch, Sharding, gather_sequence, shard_batch
+from seqweave._sharding import (
+    ShardedBatch,
+    Sharding,
+    documents_from_lengths,
+    documents_from_positions,
+    gather_sequence,
+    shard_batch,
+)
 
 __all__ = [
     "BlockLayout",
@@ -23,6 +30,8 @@ __all__ = [
     "Sharding",
     "attention",
     "count_valid_tokens",
+    "documents_from_lengths",
+    "documents_from_positions",
     "explain",
     "gather_sequence",
     "make_attention",

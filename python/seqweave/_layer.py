@@ -26,8 +26,9 @@ class DistributedAttention(torch.nn.Module):
     """Attention over a sequence that is split between the ranks of a group.
 
     One all-to-all gives each rank the whole sequence for some of the heads, the local attention
-    runs, and another gives each rank its tokens back. Shards follow each other in rank order and
-    may have any lengths, and the ranks need not divide the heads.
+    runs, and another gives each rank its tokens back. Without a sharding, shards follow each other
+    in rank order and may have any lengths. The ranks need not divide the heads. The library's own
+    attention also runs with more ranks than heads, as a ring, and beside its exchanges.
 
     Forward and backward are collective. A bad argument on any rank raises on all of them.
 
@@ -42,8 +43,10 @@ class DistributedAttention(torch.nn.Module):
         gather_idx: The dimension of the tokens. The batch is the remaining one of the first three.
         num_heads: The query heads of the whole model. `None` takes them from the tensors.
         num_kv_heads: The same for k and v.
-        mesh: Needed for model parallelism, and for dropout that does not depend on the number of
-            data-parallel ranks.
+        mesh: Needed for model parallelism, for dropout that does not depend on the number of
+            data-parallel ranks, and to choose the ring.
+        head_chunks: The library's own attention exchanges a rank's heads in at most this many
+            chunks, each while another computes. `None` chooses by the size; 1 turns that off.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class DistributedAttention(torch.nn.Module):
         num_heads: int | None = None,
         num_kv_heads: int | None = None,
         mesh: Mesh | None = None,
+        head_chunks: int | None = None,
     ) -> None:
         super().__init__()
         if not callable(local_attention):
@@ -71,6 +75,7 @@ class DistributedAttention(torch.nn.Module):
         self._mesh = mesh
         self._num_heads = num_heads
         self._num_kv_heads = num_kv_heads
+        self._head_chunks = head_chunks
 
     def forward(
         self,
@@ -105,6 +110,7 @@ class DistributedAttention(torch.nn.Module):
             self._num_kv_heads or self._num_heads,
             False,
             FLASH,
+            None,
         ).local_heads()
         return range(first, first + count), range(first_kv, first_kv + count_kv)
 
@@ -145,6 +151,7 @@ class DistributedAttention(torch.nn.Module):
                     _or_else(self._num_kv_heads, k.size(2) * mesh.model_size),
                     sequence_first,
                     local,
+                    self._head_chunks,
                 )
                 arguments = native_options(options), native_sharding(sharding), self.training
             out: Tensor = layer.attend(q, k, v, *arguments)

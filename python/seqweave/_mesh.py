@@ -25,12 +25,15 @@ class Mesh:
             and dropout cover this sequence group only.
         replica_group: The ranks that hold the same weights: data x sequence. It is needed only if
             it is neither one of those two groups nor all ranks.
+        ring_size: The factor of the sequence group's size that runs as a ring. With `None` each
+            layer chooses by its heads, but `shard_batch` cannot balance its shards for that.
 
     Attributes:
         sequence_group, model_group, data_group, replica_group: As above; `None` where there is no
             such group. Give `replica_group` to DDP or FSDP.
         sequence_rank, sequence_size, model_rank, model_size, data_rank, data_size: This rank's
             place in each group.
+        ring_size: The ring that `shard_batch` balances its shards for.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Mesh:
         model_group: ProcessGroup | None = None,
         data_group: ProcessGroup | None = None,
         replica_group: ProcessGroup | None = None,
+        ring_size: int | None = None,
     ) -> None:
         self.sequence_group = default_group() if sequence_group is None else sequence_group
         self.model_group = model_group
@@ -53,6 +57,7 @@ class Mesh:
         self._native = classes._Mesh.over(
             self._sequence, model, data, communicator(self.replica_group)
         )
+        self._set_ring(1 if ring_size is None else ring_size, is_fixed=ring_size is not None)
 
     @classmethod
     def from_config(cls, config: Config) -> Mesh:
@@ -61,7 +66,7 @@ class Mesh:
         Model ranks vary fastest, then sequence ranks, then data ranks.
         """
         world = default_group()
-        shape = config._native.mesh_shape(communicator(world))
+        *shape, ring_size, ring_is_fixed = config._native.mesh_shape(communicator(world))
         if world is None:
             return cls()
         grid = torch.arange(world.size(), device="cpu").view(shape)
@@ -79,7 +84,13 @@ class Mesh:
             rows = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
             return split(tuple(map(tuple, rows.flatten(0, -2).tolist())))
 
-        return cls(along(1), model_group=along(2), data_group=along(0), replica_group=along(0, 1))
+        mesh = cls(along(1), model_group=along(2), data_group=along(0), replica_group=along(0, 1))
+        mesh._set_ring(ring_size, is_fixed=bool(ring_is_fixed))
+        return mesh
+
+    def _set_ring(self, size: int, *, is_fixed: bool) -> None:
+        self._native = self._native.with_ring(size, is_fixed)
+        self.ring_size = size
 
     def _replicas(self, given: ProcessGroup | None) -> ProcessGroup | None:
         size = self.data_size * self.sequence_size

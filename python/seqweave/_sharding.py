@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from seqweave._groups import together
 from seqweave._mesh import Mesh
+from seqweave._native import classes
 
 
 class Sharding:
@@ -56,6 +58,7 @@ def shard_batch(
     labels: Tensor | None = None,
     key_mask: Tensor | None = None,
     document_ids: Tensor | None = None,
+    static_shapes: bool = False,
 ) -> ShardedBatch:
     """Deals out shards whose lengths differ by at most one, on the device of `tokens`.
 
@@ -63,19 +66,24 @@ def shard_batch(
     which reads them on the host. Labels are shifted before the split, so none is lost between
     shards; none reaches into another document, or from or to padding.
 
+    On a mesh with a ring, each Ulysses group gets an early and a late part of the sequence, so that
+    a causal mask leaves all the same work. Always pass the sharding on to the layer.
+
     Args:
         mesh: The ranks.
         tokens: Integers.
         labels: Aligned with the tokens, not shifted. `None` means the tokens themselves.
         key_mask: As for `attention`.
         document_ids: As for `attention`.
+        static_shapes: A promise that all ranks call the layer alike with this sharding. The layer
+            then leaves out its checks between ranks, and a CUDA graph can capture it.
     """
     with together(mesh._sequence, "shard_batch"):
         check_tensors(tokens=tokens)
         given = {"labels": labels, "key_mask": key_mask, "document_ids": document_ids}
         check_tensors(**{name: value for name, value in given.items() if value is not None})
     own, own_labels, positions, native = mesh._native.shard_batch(
-        tokens, labels, key_mask, document_ids
+        tokens, labels, key_mask, document_ids, static_shapes
     )
     return ShardedBatch(own, own_labels, positions, Sharding(native))
 
@@ -93,6 +101,28 @@ def gather_sequence(
         native = native_sharding(sharding)
     whole: Tensor = mesh._native.gather_sequence(shard, native, dim)
     return whole
+
+
+@torch.compiler.disable
+def documents_from_positions(position_ids: Tensor) -> Tensor:
+    """Returns `document_ids`: a document ends wherever the next position is not one higher."""
+    check_tensors(position_ids=position_ids)
+    ids: Tensor = classes._Sharding.documents_from_positions(position_ids)
+    return ids
+
+
+@torch.compiler.disable
+def documents_from_lengths(
+    cumulative_lengths: Tensor | Sequence[int], batch: int, tokens: int
+) -> Tensor:
+    """Returns `[batch, tokens]` `document_ids`, on the device of the lengths.
+
+    They are FlashAttention's `cu_seqlens`, which rise from 0 to `batch * tokens` over the joined
+    samples. They are checked on the host.
+    """
+    lengths = torch.as_tensor(cumulative_lengths)
+    ids: Tensor = classes._Sharding.documents_from_lengths(lengths, batch, tokens)
+    return ids
 
 
 def native_sharding(sharding: Sharding | None) -> Any:

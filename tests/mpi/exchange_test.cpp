@@ -1,26 +1,10 @@
 // The layer on several ranks against float64 on one.
 #include <ATen/ops/scaled_dot_product_attention.h>
 
-#include <algorithm>
-
 #include "tests/mpi/harness.h"
 
 namespace seqweave::test {
 namespace {
-
-/// Shard lengths that add up to `length`; some may be zero.
-std::vector<int64_t> random_shards(Random& random, int ranks, int length) {
-  std::vector<int64_t> cuts{length};
-  while (std::ssize(cuts) < ranks) cuts.push_back(random.one_in(5) ? 0 : random.between(0, length));
-  std::ranges::sort(cuts);
-  for (int rank = ranks - 1; rank > 0; --rank) cuts[rank] -= cuts[rank - 1];
-  return cuts;
-}
-
-/// One sample for each data-parallel group.
-Shape shape_for(const Mesh& on, int64_t length, int64_t heads, int64_t kv_heads, int64_t dim = 16) {
-  return {on.data().size(), length, heads, kv_heads, dim};
-}
 
 TEST(Exchange, MatchesFloat64OverRandomShapesMeshesAndOptions) {
   Random random(30);

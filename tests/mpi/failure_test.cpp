@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "src/layer.h"
+#include "support/differentiable.h"
 #include "tests/mpi/harness.h"
 
 namespace seqweave::test {
@@ -95,21 +96,86 @@ TEST_F(Failure, SizesThatDoNotFit) {
   expect_error<ConfigError>(make({.data_parallel_size = 1}), {"data_parallel_size is 1"});
   expect_error(make({.sequence_parallel_size = is_odd_one() ? world_size() : 1}),
                {"disagree on sequence_parallel_size"});
-  expect_error<ConfigError>([] { detail::Layer(all(), 1, 1, false, flash_attention()); },
-                            {"more than the 1 heads"});
+  expect_error<ConfigError>(
+      make({.sequence_parallel_size = world_size(), .ring_size = world_size() + 1}),
+      {"ring_size", "does not divide"});
+  expect_error(
+      make({.sequence_parallel_size = world_size(), .ring_size = is_odd_one() ? world_size() : 1}),
+      {"disagree on ring_size"});
+  expect_error<ConfigError>([] { detail::Layer(all(), 1, 1, false, dense_attention()); },
+                            {"more than the 1 heads", "dense attention cannot run in a ring"});
+  expect_error<ConfigError>(
+      [] { detail::Layer(with_ring(all(), 1), 1, 1, false, flash_attention()); },
+      {"more than the 1 heads", "raise ring_size"});
+  expect_error<ConfigError>([] { detail::Layer(all(), 8, 8, false, flash_attention(), 0); },
+                            {"head_chunks"});
 }
 
-TEST(HeadPlan, DealsHeadsEvenlyAndSendsOnlyTheKvHeadsInUse) {
-  const HeadPlan plan(18, 6, {.model_size = 2, .model_rank = 1, .sequence_size = 2});
-  EXPECT_EQ(plan.of_model_rank(), (HeadShare{{9, 9}, {3, 3}}));
-  EXPECT_EQ(plan.of_sequence_rank(0), (HeadShare{{9, 5}, {3, 2}}));
-  EXPECT_EQ(plan.of_sequence_rank(1), (HeadShare{{14, 4}, {4, 2}}));
-  EXPECT_TRUE(plan.shares_kv_heads());
-  EXPECT_FALSE(HeadPlan(32, 8, {1, 0, 8}).shares_kv_heads());
-  EXPECT_EQ(HeadPlan(8, 1, {4, 3, 2}).of_model_rank(), (HeadShare{{6, 2}, {0, 1}}));
-  expect_error<ConfigError>([] { HeadPlan(9, 3, {2, 0, 1}); },
-                            {"model_parallel_size 2", "9 heads"});
-  expect_error<ConfigError>([] { HeadPlan(9, 2, {1, 0, 1}); }, {"9 query heads", "2 KV heads"});
+TEST_F(Failure, WhatARingCannotTake) {
+  const Mesh ring = with_ring(all(), world_size());
+  expect_error<ConfigError>([&] { detail::Layer(ring, 8, 8, false, dense_attention()); },
+                            {"ring_size is", "dense"});
+  const detail::Layer layer(ring, 8, 8, false, flash_attention());
+  const auto with = [&](const AttentionOptions& options) {
+    return [&layer, options] {
+      static_cast<void>(layer.forward({shard(), shard(), shard()}, options, nullptr, true));
+    };
+  };
+  expect_error(with({.bias = shard().new_zeros({1, 1, 1, 1})}), {"a ring takes no bias"});
+  expect_error(with({.kernel = Kernel::kCudnn}), {"kernel cannot run in a ring"});
+}
+
+TEST_F(Failure, ShardingsThatDiffer) {
+  const at::Tensor tokens = at::zeros({2, int64_t{16} * world_size()}, at::kLong);
+  const auto with = [&](const Mesh& on, const at::Tensor& ids) {
+    return [sharding = shard_batch(on, {.tokens = tokens, .document_ids = ids}).sharding] {
+      static_cast<void>(detail::Layer(all(), 8, 8, false, flash_attention())
+                            .forward({shard(), shard(), shard()}, {}, &sharding, true));
+    };
+  };
+  expect_error(with(with_ring(all(), is_odd_one() ? world_size() : 1), {}),
+               {"the sharding", "ring of 1"});
+  const at::Tensor ids = tokens.clone();
+  ids.slice(1, is_odd_one() ? 5 : 6).fill_(1);
+  expect_error(with(all(), ids), {"the sharding", "documents"});
+}
+
+TEST_F(Failure, APlugInThatThrowsInBackwardOnOneRank) {
+  const auto throwing = [](const at::Tensor& q, auto&&...) {
+    return differentiable(
+        q, [](const at::Tensor& x) { return x.clone(); },
+        [](const at::Tensor& grad) {
+          if (is_odd_one()) throw Error("out of luck");
+          return grad;
+        });
+  };
+  const at::Tensor x = shard().requires_grad_();
+  const at::Tensor out =
+      detail::Layer(all(), 8, 8, false, throwing).forward({x, x, x}, {}, nullptr, true);
+  expect_error([&] { out.sum().backward(); },
+               {is_odd_one() ? "out of luck" : "backward failed on rank 1"});
+}
+
+TEST_F(Failure, RanksThatDifferentiateDifferentCalls) {
+  for (const LocalAttention& attention : {flash_attention(), dense_attention()}) {
+    const detail::Layer layer(all(), 8, 8, false, attention);
+    const at::Tensor x = shard().requires_grad_();
+    const at::Tensor first = layer.forward({x, x, x}, {}, nullptr, true);
+    const at::Tensor second = layer.forward({x, x, x}, {}, nullptr, true);
+    expect_error([&] { (is_odd_one() ? second : first).sum().backward(); },
+                 {"the attention call", "rank 1"});
+    expect_error([&] { is_odd_one() ? call(shard()) : second.sum().backward(); },
+                 {"operation", "backward"});
+  }
+}
+
+TEST_F(Failure, ARankThatNeverMakesTheMesh) {
+  // Never freed: the others' request on it stays open.
+  MPI_Comm parent = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &parent);
+  if (is_odd_one()) return;
+  expect_error([&] { Mesh::from_mpi(parent, {.timeout_seconds = 1}, at::kCPU); },
+               {"waited 1 s", "making the mesh"});
 }
 
 }  // namespace

@@ -3,9 +3,12 @@
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <map>
 #include <numeric>
+#include <utility>
 
+#include "comm/mesh_access.h"
 #include "launcher/gpu.h"
 #include "seqweave/distributed_attention.h"
 
@@ -68,6 +71,22 @@ const Mesh& mesh(int sequence, int model) {
 
 void close_meshes() {
   meshes.clear();
+}
+
+Mesh with_ring(const Mesh& on, int ring_size) {
+  return detail::MeshAccess::with_ring(on, comm::fixed_ring(ring_size, on.sequence().size()));
+}
+
+std::vector<int64_t> random_shards(Random& random, int ranks, int length) {
+  std::vector<int64_t> cuts{length};
+  while (std::ssize(cuts) < ranks) cuts.push_back(random.one_in(5) ? 0 : random.between(0, length));
+  std::ranges::sort(cuts);
+  for (int rank = ranks - 1; rank > 0; --rank) cuts[rank] -= cuts[rank - 1];
+  return cuts;
+}
+
+Shape shape_for(const Mesh& on, int64_t length, int64_t heads, int64_t kv_heads, int64_t dim) {
+  return {on.data().size(), length, heads, kv_heads, dim};
 }
 
 std::vector<std::pair<int, int>> mesh_sizes() {
@@ -140,34 +159,45 @@ Tensors KernelFixture::check(const Case& problem) {
 
 void check_distributed(const Mesh& on, const LocalAttention& attention, Case problem,
                        const Split& split, const std::optional<AttentionOptions>& call) {
-  SCOPED_TRACE(fmt::format("{}, sequence {} x model {}, shards {}: {}", attention.name(),
-                           on.sequence().size(), on.model().size(), split.tokens,
-                           problem.describe()));
+  SCOPED_TRACE(fmt::format(
+      "{}, sequence {} x model {}, ring {}, shards {} or for ring {}, chunks {}: {}",
+      attention.name(), on.sequence().size(), on.model().size(), on.ring_size(), split.tokens,
+      split.balanced_for.value_or(0), split.head_chunks.value_or(0), problem.describe()));
   const Shape& shape = problem.shape;
   DistributedAttention layer(on,
                              {.num_heads = shape.heads,
                               .num_kv_heads = shape.kv_heads,
-                              .sequence_first = split.sequence_first},
+                              .sequence_first = split.sequence_first,
+                              .head_chunks = split.head_chunks},
                              attention);
   const int64_t query_heads = shape.heads / on.model().size();
   const HeadShare heads = layer->local_heads();
   EXPECT_EQ(heads.query, (HeadRange{on.model().rank() * query_heads, query_heads}));
-  const TokenRun tokens = own_tokens(on.sequence(), split.tokens, shape.length);
-  const auto part = [&](size_t n, const at::Tensor& whole) {
-    const HeadRange range = n < 2 ? heads.query : heads.kv;
-    const at::Tensor own = own_samples(on, whole)
-                               .narrow(1, tokens.first, tokens.length)
-                               .narrow(2, range.first, range.count);
-    return (split.sequence_first ? own.transpose(0, 1) : own).contiguous();
-  };
-
   AttentionOptions options = call.value_or(problem.options);
   for (at::Tensor* tensor : {&options.key_mask, &options.document_ids, &options.bias}) {
     *tensor = own_samples(on, *tensor);
   }
+  std::optional<Sharding> sharding;
+  if (split.balanced_for) {
+    sharding =
+        shard_batch(with_ring(on, *split.balanced_for),
+                    {.tokens = own_samples(on, problem.q).select(3, 0).select(2, 0).to(at::kLong),
+                     .key_mask = std::exchange(options.key_mask, {}),
+                     .document_ids = std::exchange(options.document_ids, {})})
+            .sharding;
+  }
+  const TokenRun tokens = own_tokens(on.sequence(), split.tokens, shape.length);
+  const auto part = [&](size_t n, const at::Tensor& whole) {
+    const HeadRange range = n < 2 ? heads.query : heads.kv;
+    at::Tensor own = own_samples(on, whole).narrow(2, range.first, range.count);
+    own = sharding ? sharding->shard(own) : own.narrow(1, tokens.first, tokens.length);
+    return (split.sequence_first ? own.transpose(0, 1) : own).contiguous();
+  };
+
   const Tensors qkv{leaf(part(1, problem.q)), leaf(part(2, problem.k)), leaf(part(3, problem.v))};
   options = on_device(options);
-  const at::Tensor out = layer->forward(qkv[0], qkv[1], qkv[2], options);
+  const at::Tensor out = sharding ? layer->forward(qkv[0], qkv[1], qkv[2], options, *sharding)
+                                  : layer->forward(qkv[0], qkv[1], qkv[2], options);
   EXPECT_TRUE(out.is_contiguous());
   out.backward(part(0, problem.grad_out).to(device()));
 

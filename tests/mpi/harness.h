@@ -24,6 +24,9 @@ int world_size();
 const Mesh& mesh(int sequence, int model = 1);
 void close_meshes();
 
+/// The same groups with a fixed ring size.
+Mesh with_ring(const Mesh& on, int ring_size);
+
 /// The (sequence, model) sizes that fit the job; with several ranks, those that exchange something.
 std::vector<std::pair<int, int>> mesh_sizes();
 
@@ -69,7 +72,16 @@ Tensors run_local(const LocalAttention& attention, const Case& problem);
 struct Split {
   std::vector<int64_t> tokens{};  ///< Of each sequence rank; empty deals them evenly.
   bool sequence_first = false;
+  /// Instead of `tokens`: shards from `shard_batch` for such a ring, whose sharding has the masks.
+  std::optional<int> balanced_for{};
+  std::optional<int64_t> head_chunks{};
 };
+
+/// Shard lengths that add up to `length`; some may be zero.
+std::vector<int64_t> random_shards(Random& random, int ranks, int length);
+
+/// One sample for each data-parallel group.
+Shape shape_for(const Mesh& on, int64_t length, int64_t heads, int64_t kv_heads, int64_t dim = 16);
 
 /// Runs this rank's part of the case through DistributedAttention and checks all results. The
 /// case's batch is divided between the data-parallel groups. `call` replaces the case's options.

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <vector>
+
+#include "comm/transport.h"
+
+namespace seqweave::detail {
+
+/// Runs a pass in stages. In each, the messages queued since the last travel while one piece of
+/// work computes. All ranks of the group run equally many stages.
+class Pipeline {
+ public:
+  /// `await_transfer` is as in `attention::Step`.
+  using Work = std::function<void(const std::function<void()>& await_transfer)>;
+
+  Pipeline(const Communicator& group, c10::Device device);
+
+  /// These leave out a tensor that is empty.
+  void send(const Message& message);
+  void receive(const Message& message);
+  /// For when the messages queued so far have arrived.
+  void then(std::function<void()> action);
+
+  /// Once work has thrown, no more is run, but the messages still travel: other ranks wait for
+  /// them.
+  void stage(const Work& work = {});
+  /// Throws what the work threw, if it did.
+  void rethrow() const;
+
+ private:
+  DataChannel& channel_;
+  Messages queued_;
+  std::vector<std::function<void()>> on_arrival_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace seqweave::detail
