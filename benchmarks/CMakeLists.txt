@@ -14,3 +14,8 @@ target_link_libraries(kernel_harness PRIVATE
 # It forces each shape of the Hopper kernels in turn, which the library's callers cannot.
 add_test(NAME kernel_shapes COMMAND kernel_harness check "one_pass|two_passes|narrow")
 set_tests_properties(kernel_shapes PROPERTIES SKIP_RETURN_CODE 77)
+
+add_library(simulated_link_kernels OBJECT simulated_link/kernels.cu)
+target_link_libraries(simulated_link_kernels PRIVATE seqweave_internal)
+add_executable(simulated_link simulated_link/link.cpp simulated_link/main.cpp simulated_link/player.cpp)
+target_link_libraries(simulated_link PRIVATE simulated_link_kernels seqweave_job CUDA::cudart)

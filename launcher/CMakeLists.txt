@@ -18,6 +18,7 @@ add_executable(seqweave_program
   layout.cpp
   main.cpp
   optimizer.cpp
+  plan.cpp
   rotary.cpp
   train.cpp
   workload.cpp)

@@ -13,6 +13,7 @@ namespace seqweave::launcher {
 int train(const Config& config, const Mesh& mesh, const Report& report);
 int check(const Config& config, const Mesh& mesh, const Report& report);
 int bench(const Config& config, const Mesh& mesh, const Report& report);
+int plan(const Config& config, int ranks, const Report& report);
 int draw_layout(const Config& config, const Report& report);
 
 }  // namespace seqweave::launcher
