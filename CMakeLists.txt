@@ -63,7 +63,8 @@ add_library(seqweave_config OBJECT
   src/config/json_text.cpp
   src/config/model_section.cpp
   src/config/section.cpp
-  src/config/sparse_section.cpp)
+  src/config/sparse_section.cpp
+  src/config/to_json.cpp)
 target_link_libraries(seqweave_config PRIVATE seqweave_internal nlohmann_json::nlohmann_json)
 
 add_library(seqweave SHARED

@@ -53,6 +53,11 @@ struct ModelConfig {
   RopeScaling rope_scaling{};
   double initializer_range = 0.02;
   bool tie_word_embeddings = false;
+  // These change no result. A checkpoint's config.json hands them on to Transformers.
+  std::optional<int64_t> max_position_embeddings{};
+  std::optional<int64_t> bos_token_id{};
+  std::vector<int64_t> eos_token_ids{};
+  std::optional<int64_t> pad_token_id{};
 };
 
 /// `kAuto` is bfloat16 on a GPU that has it, and float32 elsewhere.
@@ -78,6 +83,7 @@ struct TrainConfig {
   std::filesystem::path init_from{};
   /// The token that ends a document. Unset, a sample is one document.
   std::optional<int64_t> document_separator{};
+  int64_t keep_checkpoints = 2;  ///< The newest ones. 0 keeps all.
 };
 
 /// A job's JSON config. docs/config.md describes each key.

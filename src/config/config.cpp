@@ -1,11 +1,12 @@
 #include "seqweave/config.h"
 
 #include <algorithm>
-#include <fstream>
+#include <cstdlib>
 #include <regex>
 #include <system_error>
 
 #include "src/config/attention_types.h"
+#include "src/config/names.h"
 #include "src/config/sections.h"
 
 namespace seqweave {
@@ -14,7 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::streamsize kMaxFileBytes = 1 << 20;
+constexpr int64_t kMaxTokensPerStep = int64_t{1} << 32;
+constexpr int64_t kMaxRandomBlocks = int64_t{1} << 26;
 
 /// The key of ours that another tool's name for the same thing stands for.
 std::optional<std::string> our_name_for(const std::string& key) {
@@ -113,35 +115,45 @@ AttentionConfig read_attention(Section& section) {
   return attention;
 }
 
-TrainConfig read_train(Section& section, std::vector<std::string>& notices) {
+/// No shell expands a `~` in a file, or after `--set key=`.
+fs::path read_path(Section& section, std::string_view key) {
+  std::string path;
+  if (section.has(key)) section.read(key, path);
+  if (path.find('\0') != std::string::npos) section.reject(key, "a path without zero bytes");
+  const char* home = std::getenv("HOME");
+  if (home != nullptr && path.starts_with("~/")) path.replace(0, 1, home);
+  return path;
+}
+
+void read_checkpoint_keys(Section& section, TrainConfig& train) {
+  train.output = read_path(section, "output");
+  section.read("save_every", train.save_every, int64_t{0});
+  section.read("keep_checkpoints", train.keep_checkpoints, int64_t{0});
+  require<ConfigError>(train.save_every == 0 || !train.output.empty(),
+                       "train.save_every needs train.output, the folder to save in");
+}
+
+TrainConfig read_train(Section& section) {
   constexpr double kLargest = 1e30;
   TrainConfig train;
-  std::string data;
-  section.read("data", data);
-  train.data = data;
+  train.data = read_path(section, "data");
+  section.read("document_separator", train.document_separator, int64_t{0});
+  train.init_from = read_path(section, "init_from");
   section.read("seq_len", train.seq_len, int64_t{1});
   section.read("batch_size", train.batch_size, int64_t{1});
+  require<ConfigError>(train.batch_size * train.seq_len <= kMaxTokensPerStep,
+                       "train.batch_size x seq_len must be at most {} tokens, got {} x {}",
+                       kMaxTokensPerStep, train.batch_size, train.seq_len);
   section.read("steps", train.steps, int64_t{0});
   section.read("learning_rate", train.learning_rate, 0.0, kLargest);
   section.read("seed", train.seed);
-  section.read_choice<Precision>("dtype", train.dtype,
-                                 {{"auto", Precision::kAuto},
-                                  {"float32", Precision::kFloat32},
-                                  {"bfloat16", Precision::kBfloat16},
-                                  {"float16", Precision::kFloat16},
-                                  {"fp32", Precision::kFloat32},
-                                  {"bf16", Precision::kBfloat16},
-                                  {"fp16", Precision::kFloat16}});
+  section.read_choice("dtype", train.dtype, precision_names());
   section.read("gradient_accumulation_steps", train.gradient_accumulation_steps, int64_t{1});
   section.read("recompute", train.recompute);
   section.read("warmup_steps", train.warmup_steps, int64_t{0});
   section.read("weight_decay", train.weight_decay, 0.0, kLargest);
   section.read("max_grad_norm", train.max_grad_norm, 0.0, kLargest);
-  for (const char* key : {"output", "save_every"}) {
-    if (section.has(key)) {
-      notices.push_back(fmt::format("train.{} is ignored: train writes no checkpoints", key));
-    }
-  }
+  read_checkpoint_keys(section, train);
   section.reject_unknown_keys();
   return train;
 }
@@ -174,6 +186,46 @@ void check_attention_types(Config& config) {
   }
 }
 
+/// They are drawn one by one, so building the layout would take minutes to find it too large.
+void check_random_blocks(const SparsityConfig& sparse, const Config& config) {
+  const int64_t rows = (config.train.seq_len + sparse.block - 1) / sparse.block;
+  const int64_t per_row = sparse.num_random_blocks < rows ? sparse.num_random_blocks : 0;
+  const int64_t patterns = sparse.different_layout_per_head ? config.model.num_attention_heads : 1;
+  require<ConfigError>(
+      rows * per_row <= kMaxRandomBlocks / patterns,
+      "sparse_attention.num_random_blocks {} x {} block rows x {} patterns is more "
+      "than the limit of {}; use fewer, or larger blocks",
+      per_row, rows, patterns, kMaxRandomBlocks);
+}
+
+/// The config.json in `train.init_from`, under what the job's own `model` section says.
+Json model_over_pretrained(const Json& own, Config& config) {
+  const fs::path file = config.train.init_from / "config.json";
+  Json model;
+  try {
+    model = pretrained_model_section(load_json(file), config.notices);
+  } catch (const ConfigError& error) {
+    fail<ConfigError>("train.init_from: {}: {}", file.string(), error.what());
+  }
+  if (config.attention.dropout > 0) model.erase("attention_dropout");
+  Section section(own, "model");
+  if (section.has("rope_parameters")) model.erase("rope_scaling");
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    if (auto rope = section.section(key); rope && rope->has("rope_theta"))
+      model.erase("rope_theta");
+  }
+  model.update(own);
+  return model;
+}
+
+void read_model_section(Section& root, Config& config) {
+  Json model = root.has("model") ? *root.find("model") : Json::object();
+  if (!config.train.init_from.empty()) model = model_over_pretrained(model, config);
+  Section section(model, "model");
+  config.model = read_model(section, config.attention);
+  config.describes_model = section.has("num_attention_heads");
+}
+
 Config read_config(const Json& json) {
   Section root(json, "");
   Config config;
@@ -184,37 +236,23 @@ Config read_config(const Json& json) {
   if (auto section = root.section("sparse_attention")) {
     config.sparse_attention = read_sparse_attention(*section);
   }
-  if (auto section = root.section("model")) {
-    config.model = read_model(*section, config.attention);
-    config.describes_model = section->has("num_attention_heads");
-  }
-  if (auto section = root.section("train")) config.train = read_train(*section, config.notices);
+  if (auto section = root.section("train")) config.train = read_train(*section);
+  read_model_section(root, config);
+  if (config.sparse_attention) check_random_blocks(*config.sparse_attention, config);
   sort_out_other_keys(root, config.notices);
   check_attention_types(config);
   return config;
 }
 
-std::string read_file(const fs::path& file) {
-  std::error_code error;
-  require<ConfigError>(!fs::is_directory(file, error), "it is a folder, not a file");
-  std::ifstream stream(file, std::ios::binary);
-  if (!stream) fail<ConfigError>("cannot open it: {}", std::generic_category().message(errno));
-  std::string text(kMaxFileBytes + 1, '\0');
-  stream.read(text.data(), kMaxFileBytes + 1);
-  require<ConfigError>(!stream.bad(), "cannot read it");
-  require<ConfigError>(stream.gcount() <= kMaxFileBytes, "it is larger than the limit of {} bytes",
-                       kMaxFileBytes);
-  text.resize(stream.gcount());
-  return text;
-}
-
-/// A relative `train.data` in a file means what lies beside the file, if anything does.
-void anchor_data_path(Json& json, const fs::path& folder) {
-  const Json::json_pointer pointer("/train/data");
-  if (!json.contains(pointer) || !json[pointer].is_string()) return;
-  const std::string data = json[pointer].get<std::string>();
-  std::error_code error;
-  if (!data.empty() && fs::exists(folder / data, error)) json[pointer] = (folder / data).string();
+/// A relative path to read from means what lies beside the file, if anything does.
+void anchor_input_paths(Json& json, const fs::path& folder) {
+  for (const char* key : {"/train/data", "/train/init_from"}) {
+    const Json::json_pointer pointer(key);
+    if (!json.contains(pointer) || !json[pointer].is_string()) continue;
+    const std::string path = json[pointer].get<std::string>();
+    std::error_code error;
+    if (!path.empty() && fs::exists(folder / path, error)) json[pointer] = (folder / path).string();
+  }
 }
 
 Config read_overridden(Json json, const std::vector<std::string>& overrides) {
@@ -229,8 +267,8 @@ Config read_overridden(Json json, const std::vector<std::string>& overrides) {
 
 Config Config::load(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
   try {
-    config::Json json = config::parse_json(config::read_file(file));
-    config::anchor_data_path(json, file.parent_path());
+    config::Json json = config::load_json(file);
+    config::anchor_input_paths(json, file.parent_path());
     return config::read_overridden(std::move(json), overrides);
   } catch (const ConfigError& error) {
     fail<ConfigError>("{}: {}", file.string(), error.what());

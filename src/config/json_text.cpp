@@ -1,7 +1,9 @@
 #include "src/config/json_text.h"
 
 #include <algorithm>
+#include <fstream>
 #include <set>
+#include <system_error>
 #include <vector>
 
 #include "support/check.h"
@@ -9,7 +11,10 @@
 namespace seqweave::config {
 namespace {
 
+constexpr std::streamsize kMaxFileBytes = 1 << 20;
 constexpr int kMaxDepth = 64;
+/// The parser's time is quadratic in these.
+constexpr int kMaxKeysAndObjects = 4096;
 
 /// The index after the string that opens at `quote`.
 size_t end_of_string(std::string_view text, size_t quote) {
@@ -58,6 +63,10 @@ std::string_view hint_at(std::string_view text, size_t offset) {
   if (rest.starts_with("True") || rest.starts_with("False") || rest.starts_with("None")) {
     return " (JSON writes true, false and null)";
   }
+  if (rest.starts_with("\u00a0")) return " (that is a no-break space; type a plain one)";
+  if (rest.starts_with("\u201c") || rest.starts_with("\u201d")) {
+    return " (that is a curly quote; type a straight one)";
+  }
   return rest.starts_with('\'') ? " (JSON strings take double quotes)" : "";
 }
 
@@ -73,7 +82,12 @@ Json parse_json(std::string_view text) {
   require<ConfigError>(text.find_first_not_of(" \t\r\n") != std::string_view::npos,
                        "it is empty; {{}} gives the defaults");
   std::vector<std::set<std::string>> open_objects;
+  int keys_and_objects = 0;
   const auto check = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (event == Json::parse_event_t::key || event == Json::parse_event_t::object_start) {
+      require<ConfigError>(++keys_and_objects <= kMaxKeysAndObjects,
+                           "it has more than {} keys and objects", kMaxKeysAndObjects);
+    }
     require<ConfigError>(depth <= kMaxDepth, "it nests more than {} levels deep", kMaxDepth);
     if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
     if (event == Json::parse_event_t::object_end) open_objects.pop_back();
@@ -93,10 +107,30 @@ Json parse_json(std::string_view text) {
   }
 }
 
+Json load_json(const std::filesystem::path& file) {
+  std::error_code error;
+  require<ConfigError>(!std::filesystem::is_directory(file, error), "it is a folder, not a file");
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) fail<ConfigError>("cannot open it: {}", std::generic_category().message(errno));
+  std::string text(kMaxFileBytes + 1, '\0');
+  stream.read(text.data(), kMaxFileBytes + 1);
+  require<ConfigError>(!stream.bad(), "cannot read it");
+  require<ConfigError>(stream.gcount() <= kMaxFileBytes, "it is larger than the limit of {} bytes",
+                       kMaxFileBytes);
+  text.resize(stream.gcount());
+  return parse_json(text);
+}
+
+std::string to_text(const Json& json, int indent) {
+  return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
 void apply_override(Json& root, const std::string& assignment) {
   const size_t equals = assignment.find('=');
   require<ConfigError>(equals != std::string::npos,
                        "the override \"{}\" must have the form key=value", assignment);
+  require<ConfigError>(std::ranges::count(assignment.substr(0, equals), '.') < kMaxDepth,
+                       "an override nests more than {} levels deep", kMaxDepth);
   Json* place = &root;
   for (size_t begin = 0; begin <= equals;) {
     const size_t end = std::min(assignment.find('.', begin), equals);

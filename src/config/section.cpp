@@ -107,8 +107,10 @@ std::optional<std::string> Section::near_miss(std::string_view key) const {
   std::optional<std::string> nearest;
   size_t least = std::numeric_limits<size_t>::max();
   for (const std::string& known : known_) {
+    const size_t most = 1 + known.size() / 8;
+    if (letters.size() > known.size() + most) continue;
     const size_t distance = edit_distance(letters, letters_of(known));
-    if (distance <= 1 + known.size() / 8 && distance < least) {
+    if (distance <= most && distance < least) {
       nearest = known;
       least = distance;
     }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "attention/layout/modes.h"
+#include "src/config/names.h"
 #include "src/config/sections.h"
 
 namespace seqweave::config {
@@ -8,22 +9,10 @@ namespace {
 
 using enum SparsityMode;
 
-const Choices<SparsityMode>& mode_names() {
-  static const Choices<SparsityMode> names{{"dense", kDense},
-                                           {"fixed", kFixed},
-                                           {"variable", kVariable},
-                                           {"bigbird", kBigBird},
-                                           {"bslongformer", kLongformer},
-                                           {"local", kLocal}};
-  return names;
-}
-
 /// Reads each key only for the modes that have it; the others ignore it, as in DeepSpeed.
 class ModeReader {
  public:
-  ModeReader(Section& section, SparsityMode mode) : section_(section), mode_(mode) {
-    for (const auto& [name, value] : mode_names()) fitting_modes_.emplace_back(name, value);
-  }
+  ModeReader(Section& section, SparsityMode mode) : section_(section), mode_(mode) {}
 
   /// Whether the chosen mode is one of `modes`.
   bool takes(std::string_view key, std::initializer_list<SparsityMode> modes) {
@@ -53,7 +42,7 @@ class ModeReader {
  private:
   Section& section_;
   SparsityMode mode_;
-  Choices<SparsityMode> fitting_modes_;
+  Choices<SparsityMode> fitting_modes_ = mode_names();
   std::vector<std::string_view> foreign_keys_;
 };
 
@@ -76,14 +65,11 @@ SparsityConfig read_sparse_attention(Section& section) {
   section.read("block", config.block);
   section.read("seed", config.seed);
   section.read("num_heads", config.num_heads, int64_t{1});
-  section.read_choice<HeadNumbering>(
-      "head_numbering", config.head_numbering,
-      {{"global", HeadNumbering::kGlobal}, {"per_model_rank", HeadNumbering::kPerModelRank}});
+  section.read_choice("head_numbering", config.head_numbering, head_numbering_names());
 
   ModeReader reader(section, config.mode);
   if (reader.takes("attention", {kFixed, kVariable, kBigBird, kLongformer, kLocal})) {
-    section.read_choice<std::optional<bool>>("attention", config.unidirectional,
-                                             {{"bidirectional", false}, {"unidirectional", true}});
+    section.read_choice("attention", config.unidirectional, direction_names());
   }
   reader.read("different_layout_per_head", config.different_layout_per_head,
               {kFixed, kVariable, kBigBird, kLongformer});

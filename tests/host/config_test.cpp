@@ -4,6 +4,7 @@
 
 #include <fstream>
 
+#include "src/config/to_json.h"
 #include "tests/host/support.h"
 
 namespace seqweave::test {
@@ -82,6 +83,9 @@ TEST(Config, NamesWhatIsWrongWithTheText) {
   expect_refused(R"({"train": {"recompute": True}})", {"true, false and null"});
   expect_refused(R"({"train": {"steps": 1, "steps": 2}})", {"\"steps\" appears twice"});
   expect_refused(std::string_view("{\0}\0", 4), {"UTF-16"});
+  expect_refused(R"({"attention": {"window": None}})", {"true, false and null"});
+  expect_refused("{\u201ctrain\u201d: {}}", {"curly quote"});
+  expect_refused("{\u00a0}", {"no-break space"});
   expect_refused(std::string(100000, '['), {"nests"});
   expect_refused(R"({"timeout_seconds": 1e999})", {"overflow"});
 }
@@ -128,6 +132,9 @@ TEST(Config, RefusesSettingsThatContradictEachOther) {
   expect_refused(R"({"model_parallel_size": 2, "tensor_parallel": {"autotp_size": 4}})",
                  {"4", "2"});
   expect_refused(R"({"attention": {"type": "block_sparse"}})", {"sparse_attention"});
+  expect_refused(R"({"train": {"save_every": 5}})", {"train.output"});
+  expect_refused(R"({"model": {"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}})",
+                 {"model.rope_parameters.rope_theta"});
   expect_refused(R"({"attention": {"extras": {"a": 1}}})", {"plug-ins"});
   expect_refused(R"({"attention": {"type": "dense", "kernel": "cudnn"}})", {"attention.kernel"});
   expect_refused(R"({"sparse_attention": {"num_global_blocks": 1, "num_random_blocks": 3}})",
@@ -176,6 +183,78 @@ TEST(Config, FindsDataBesideTheFileAndNamesTheFile) {
   expect_error<ConfigError>([&] { Config::load(folder); }, {"folder"});
   fs::remove_all(folder);
   expect_error<ConfigError>([&] { Config::load(file); }, {"job.json", "No such file"});
+}
+
+TEST(Config, WhatItWritesReadsBackTheSame) {
+  const config::Json given = config::parse_json(R"({"sequence_parallel_size": "auto",
+      "model_parallel_size": 2, "data_parallel_size": 3, "ring_size": 4, "timeout_seconds": 5.0,
+      "attention": {"type": ["mine"], "causal": false, "scale": 0.5, "window": 6, "dropout": 0.25,
+        "softcap": 7.0, "deterministic": true, "kernel": "tiled", "extras": {"a": [1.5], "b": 2}},
+      "sparse_attention": {"mode": "variable", "block": 32, "seed": 8, "num_heads": 4,
+        "head_numbering": "per_model_rank", "attention": "unidirectional", "num_random_blocks": 2,
+        "different_layout_per_head": true, "local_window_blocks": [1, 2],
+        "global_block_indices": [3], "global_block_end_indices": [5]},
+      "model": {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4,
+        "num_key_value_heads": 2, "head_dim": 10, "intermediate_size": 11, "vocab_size": 12,
+        "rms_norm_eps": 0.1, "rope_theta": 13.0, "initializer_range": 0.2, "bos_token_id": 1,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0}, "tie_word_embeddings": true,
+        "max_position_embeddings": 14, "eos_token_id": [2, 3], "pad_token_id": -1},
+      "train": {"data": "données/文", "document_separator": 0, "seq_len": 15, "batch_size": 16,
+        "steps": 17, "learning_rate": 0.3, "seed": -18, "dtype": "float16", "recompute": true,
+        "gradient_accumulation_steps": 2, "warmup_steps": 19, "weight_decay": 0.4,
+        "max_grad_norm": 0.5, "output": "run", "save_every": 20, "keep_checkpoints": 21}})");
+  const config::Json written = config::to_json(Config::parse(given.dump()));
+  const auto settings = config::settings_of(written);
+  for (const auto& setting : config::settings_of(given)) {
+    EXPECT_EQ(std::ranges::count(settings, setting), 1) << setting.first;
+  }
+  EXPECT_EQ(config::to_json(Config::parse(written.dump())), written);
+}
+
+TEST(Config, StatesItsLimits) {
+  expect_refused(R"({"train": {"seq_len": 1e12}})", {"train.seq_len", "at most 536870912"});
+  expect_refused(R"({"train": {"seq_len": 1e6, "batch_size": 1e6}})", {"batch_size x seq_len"});
+  expect_refused(R"({"model": {"num_attention_heads": 1e6}})", {"at most 65536"});
+  expect_refused(R"({"model": {"num_hidden_layers": 1e6}})", {"at most 4096"});
+  expect_refused(R"({"model": {"hidden_size": 1e6}})", {"at most 4096", "125000"});
+  expect_refused(R"({"sparse_attention": {"mode": "bigbird", "num_random_blocks": 1000},
+                     "train": {"seq_len": 16e6}})",
+                 {"num_random_blocks 1000 x 1000000", "limit"});
+  std::string keys = "{";
+  for (int n = 0; n < 50000; ++n) keys += "\"k" + std::to_string(n) + "\": {},";
+  expect_refused(keys + "}", {"more than 4096 keys"});
+  std::string deep;
+  for (int n = 0; n < 50000; ++n) deep += "model.";
+  expect_error<ConfigError>([&] { Config::parse("{}", {deep + "a=1"}); }, {"nests"});
+}
+
+TEST(Config, TakesTheModelFromAPretrainedFolderUnderItsOwnKeys) {
+  const fs::path folder = fs::path(testing::TempDir()) / ("seqweave_" + std::to_string(getpid()));
+  fs::create_directories(folder / "llama");
+  std::ofstream(folder / "job.json") << R"({"train": {"init_from": "llama"}})";
+  const auto load = [&](const char* more_keys, const std::vector<std::string>& overrides = {}) {
+    std::ofstream(folder / "llama" / "config.json")
+        << R"({"model_type": "llama", "hidden_size": 96, "num_attention_heads": 6,
+               "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500},)"
+        << more_keys << "}";
+    return Config::load(folder / "job.json", overrides);
+  };
+  const Config plain = load(R"("unsloth_version": "1", "attention_dropout": 0.5)");
+  EXPECT_TRUE(plain.describes_model);
+  EXPECT_EQ(plain.model.num_attention_heads, 6);
+  EXPECT_EQ(plain.model.rope_theta, 500);
+  EXPECT_EQ(plain.attention.dropout, 0.5);
+  EXPECT_NE(plain.notices.at(0).find("unsloth_version"), std::string::npos);
+  const ModelConfig longer = load("", {"model.rope_theta=1e6"}).model;
+  EXPECT_EQ(longer.rope_theta, 1e6);
+  EXPECT_EQ(longer.rope_scaling.factor, 2);
+  const ModelConfig replaced = load("", {"model.rope_parameters.rope_theta=7"}).model;
+  EXPECT_EQ(replaced.rope_theta, 7);
+  EXPECT_EQ(replaced.rope_scaling.factor, 1);
+  expect_error<ConfigError>([&] { load(R"("quantization_config": {})"); },
+                            {"config.json", "quantization_config"});
+  fs::remove_all(folder);
+  EXPECT_FALSE(Config::parse(R"({"model": {"hidden_size": 64}})").describes_model);
 }
 
 TEST(Config, ReadsDeepSpeedConfigsFromTheField) {
