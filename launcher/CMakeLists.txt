@@ -1,27 +1,52 @@
 find_package(CLI11 2 REQUIRED)
 
-# Starting MPI and choosing a device, which the tests share with the program.
-add_library(seqweave_job STATIC job.cpp)
-target_link_libraries(seqweave_job PUBLIC seqweave seqweave_internal)
+# The formats of checkpoints and data: no torch and no MPI.
+add_library(seqweave_storage STATIC
+  storage/checkpoint_format.cpp
+  storage/corpus.cpp
+  storage/crc32.cpp
+  storage/file.cpp
+  storage/run_folder.cpp
+  storage/safetensors.cpp
+  storage/token_array.cpp)
+target_link_libraries(seqweave_storage PUBLIC seqweave_internal nlohmann_json::nlohmann_json)
+
+# Starting MPI, choosing a device and ending in time, which the tests share with the program.
+add_library(seqweave_job STATIC job.cpp outcome.cpp stop_signal.cpp watchdog.cpp)
+target_link_libraries(seqweave_job
+  PUBLIC seqweave seqweave_internal
+  PRIVATE nlohmann_json::nlohmann_json)
 if(seqweave_with_cuda)
   target_sources(seqweave_job PRIVATE gpu.cpp)
-  target_link_libraries(seqweave_job PRIVATE CUDA::cudart)
+  target_link_libraries(seqweave_job PRIVATE CUDA::cudart ${CMAKE_DL_LIBS})
+  list(JOIN seqweave_architectures "\",\"" architectures)
+  set_property(SOURCE gpu.cpp PROPERTY COMPILE_DEFINITIONS
+    "SEQWEAVE_ARCHITECTURES=\"${architectures}\"" "SEQWEAVE_WITH_NCCL=$<BOOL:${seqweave_with_nccl}>")
 else()
   target_sources(seqweave_job PRIVATE no_gpu.cpp)
 endif()
 
+# The model, its data and its checkpoints.
+add_library(seqweave_model STATIC
+  batches.cpp
+  checkpoints.cpp
+  decoder.cpp
+  optimizer.cpp
+  rotary.cpp
+  weights.cpp
+  workload.cpp)
+target_link_libraries(seqweave_model PUBLIC seqweave_storage seqweave_job)
+
 add_executable(seqweave_program
   bench.cpp
   check.cpp
-  corpus.cpp
-  decoder.cpp
+  doctor.cpp
   layout.cpp
   main.cpp
-  optimizer.cpp
-  rotary.cpp
-  train.cpp
-  workload.cpp)
-target_link_libraries(seqweave_program PRIVATE seqweave_job CLI11::CLI11 nlohmann_json::nlohmann_json)
+  train.cpp)
+target_link_libraries(seqweave_program PRIVATE seqweave_model CLI11::CLI11)
+set_source_files_properties(doctor.cpp PROPERTIES
+  COMPILE_DEFINITIONS "SEQWEAVE_VERSION=\"${PROJECT_VERSION}\"")
 set_source_files_properties(train.cpp PROPERTIES
   COMPILE_DEFINITIONS "SEQWEAVE_DEFAULT_DATA=\"${PROJECT_SOURCE_DIR}/docs\"")
 set_target_properties(seqweave_program PROPERTIES

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "launcher/rotary.h"
+#include "launcher/watchdog.h"
 #include "launcher/workload.h"
 #include "seqweave/distributed_attention.h"
 #include "src/head_plan.h"
@@ -52,6 +53,17 @@ at::Tensor recomputed(const at::Tensor& input,
 
 }  // namespace
 
+double count_weights(const ModelConfig& model, int model_ranks) {
+  const auto layers = static_cast<double>(model.num_hidden_layers);
+  const auto projected_rows = static_cast<double>(
+      2 * (model.num_attention_heads + model.num_key_value_heads) * model.head_dim +
+      3 * model.intermediate_size);
+  const auto embedded_rows =
+      static_cast<double>(model.vocab_size * (model.tie_word_embeddings ? 1 : 2));
+  return (layers * (projected_rows / model_ranks + 2) + embedded_rows + 1) *
+         static_cast<double>(model.hidden_size);
+}
+
 struct Decoder::Block {
   DistributedAttention attention;
   HeadRange kv_rows{};  ///< The rows of `k` and `v` that this rank uses.
@@ -70,18 +82,17 @@ Decoder::Decoder(const Config& config, Mesh mesh)
       mesh_(std::move(mesh)),
       type_(scalar_type(config.train.dtype)),
       recompute_(config.train.recompute),
-      causal_(config.attention.causal.value_or(true)),
-      seed_(config.train.seed) {
+      causal_(config.attention.causal.value_or(true)) {
   require<ConfigError>(model_.head_dim % 2 == 0,
                        "model.head_dim must be even for rotary positions, got {}", model_.head_dim);
-  embedding_ = add_matrix(model_.vocab_size, model_.hidden_size, Split::kWhole);
+  embedding_ = add_whole(kEmbeddingName, {model_.vocab_size, model_.hidden_size});
   for (int64_t layer = 0; layer < model_.num_hidden_layers; ++layer) {
     blocks_.push_back(make_block(config, layer));
   }
-  final_norm_ = add_norm();
+  final_norm_ = add_whole("model.norm.weight", {model_.hidden_size});
   unembedding_ = model_.tie_word_embeddings
                      ? embedding_
-                     : add_matrix(model_.vocab_size, model_.hidden_size, Split::kWhole);
+                     : add_whole(kUnembeddingName, {model_.vocab_size, model_.hidden_size});
 }
 
 Decoder::~Decoder() = default;
@@ -98,42 +109,49 @@ Decoder::Block Decoder::make_block(const Config& config, int64_t layer) {
   const HeadRange q_rows{.first = heads.query.first * dim, .count = heads.query.count * dim};
   const HeadRange kv_rows{.first = heads.kv.first * dim, .count = heads.kv.count * dim};
   const bool shares_kv_heads = model_.num_key_value_heads % group.size() != 0;
-  const Split kv_split = shares_kv_heads ? Split::kUsedInPart : Split::kShard;
   block.kv_rows = {.first = shares_kv_heads ? kv_rows.first : 0, .count = kv_rows.count};
 
-  block.attention_norm = add_norm();
-  block.q = add_matrix(model_.num_attention_heads * dim, hidden, Split::kShard, 0, q_rows);
-  block.k = add_matrix(model_.num_key_value_heads * dim, hidden, kv_split, 0, kv_rows);
-  block.v = add_matrix(model_.num_key_value_heads * dim, hidden, kv_split, 0, kv_rows);
-  block.o = add_matrix(hidden, model_.num_attention_heads * dim, Split::kShard, 1, q_rows);
+  const auto name = [&](const char* part) {
+    return fmt::format("model.layers.{}.{}.weight", layer, part);
+  };
+  const auto add_kv = [&](const char* part) {
+    const std::vector shape{model_.num_key_value_heads * dim, hidden};
+    return shares_kv_heads ? add_whole(name(part), shape, Split::kUsedInPart)
+                           : add_shard(name(part), shape, 0, kv_rows);
+  };
+  const int64_t width = model_.num_attention_heads * dim;
+  block.attention_norm = add_whole(name("input_layernorm"), {hidden});
+  block.q = add_shard(name("self_attn.q_proj"), {width, hidden}, 0, q_rows);
+  block.k = add_kv("self_attn.k_proj");
+  block.v = add_kv("self_attn.v_proj");
+  block.o = add_shard(name("self_attn.o_proj"), {hidden, width}, 1, q_rows);
 
   const int64_t inner = model_.intermediate_size;
   const HeadRange inner_rows = deal(inner, group.size(), group.rank());
-  block.mlp_norm = add_norm();
-  block.gate = add_matrix(inner, hidden, Split::kShard, 0, inner_rows);
-  block.up = add_matrix(inner, hidden, Split::kShard, 0, inner_rows);
-  block.down = add_matrix(hidden, inner, Split::kShard, 1, inner_rows);
+  block.mlp_norm = add_whole(name("post_attention_layernorm"), {hidden});
+  block.gate = add_shard(name("mlp.gate_proj"), {inner, hidden}, 0, inner_rows);
+  block.up = add_shard(name("mlp.up_proj"), {inner, hidden}, 0, inner_rows);
+  block.down = add_shard(name("mlp.down_proj"), {hidden, inner}, 1, inner_rows);
   return block;
 }
 
-at::Tensor Decoder::add_norm() {
-  num_weights_ += model_.hidden_size;
-  const at::Tensor gain = at::ones({model_.hidden_size}, mesh_.device()).requires_grad_();
-  parameters_.push_back({.value = gain, .split = Split::kWhole});
-  return gain;
+at::Tensor Decoder::add_whole(std::string name, std::vector<int64_t> shape, Split split) {
+  const HeadRange all{.first = 0, .count = shape.front()};
+  at::Tensor value = add_shard(std::move(name), std::move(shape), 0, all);
+  parameters_.back().split = split;
+  return value;
 }
 
-// Every rank draws the whole matrix and keeps its part, so the mesh does not change the model.
-at::Tensor Decoder::add_matrix(int64_t rows, int64_t columns, Split split, int64_t dim,
-                               HeadRange part) {
-  num_weights_ += rows * columns;
-  at::Tensor matrix = at::empty({rows, columns})
-                          .normal_(0, model_.initializer_range,
-                                   seeded_generator(Hash(seed_, parameters_.size()).value()));
-  if (split == Split::kShard) {
-    matrix = matrix.narrow(dim, part.first, part.count).clone(at::MemoryFormat::Contiguous);
-  }
-  parameters_.push_back({.value = matrix.to(mesh_.device()).requires_grad_(), .split = split});
+at::Tensor Decoder::add_shard(std::string name, std::vector<int64_t> shape, int64_t dim,
+                              HeadRange part) {
+  std::vector<int64_t> own_shape = shape;
+  own_shape[dim] = part.count;
+  parameters_.push_back({.name = std::move(name),
+                         .whole_shape = std::move(shape),
+                         .split = Split::kShard,
+                         .dim = dim,
+                         .first = part.first,
+                         .value = at::empty(own_shape, mesh_.device()).requires_grad_()});
   return parameters_.back().value;
 }
 
@@ -177,6 +195,11 @@ at::Tensor Decoder::logits(const ShardedBatch& batch, uint64_t dropout_seed) {
       return run_block(block, x, inputs);
     };
     hidden = recompute_ ? recomputed(hidden, run) : run(hidden);
+    // The deadline is for one block, however deep the model is.
+    watchdog::progress();
+    if (hidden.requires_grad()) {
+      hidden.register_hook([](const at::TensorBase& /*grad*/) { watchdog::progress(); });
+    }
   }
   return project(normalised(hidden, final_norm_), unembedding_);
 }

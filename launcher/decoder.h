@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "launcher/parameter.h"
@@ -10,8 +11,11 @@
 
 namespace seqweave::launcher {
 
+/// The weights that each of so many model-parallel ranks holds, give or take shared KV heads.
+double count_weights(const ModelConfig& model, int model_ranks = 1);
+
 /// A Llama-style decoder. Its projections are split by column, then by row, over the model group.
-/// For a seed, every mesh starts from the same weights.
+/// Its parameters have no values until they are drawn or loaded.
 class Decoder {
  public:
   Decoder(const Config& config, Mesh mesh);
@@ -23,17 +27,14 @@ class Decoder {
   [[nodiscard]] at::Tensor logits(const ShardedBatch& batch, uint64_t dropout_seed);
 
   [[nodiscard]] const std::vector<Parameter>& parameters() const { return parameters_; }
-  /// Of the whole model.
-  [[nodiscard]] int64_t num_weights() const { return num_weights_; }
 
  private:
   struct Block;
   struct Inputs;
 
   [[nodiscard]] Block make_block(const Config& config, int64_t layer);
-  at::Tensor add_norm();
-  at::Tensor add_matrix(int64_t rows, int64_t columns, Split split, int64_t dim = 0,
-                        HeadRange part = {});
+  at::Tensor add_whole(std::string name, std::vector<int64_t> shape, Split split = Split::kWhole);
+  at::Tensor add_shard(std::string name, std::vector<int64_t> shape, int64_t dim, HeadRange part);
 
   [[nodiscard]] at::Tensor run_block(Block& block, const at::Tensor& hidden,
                                      const Inputs& inputs) const;
@@ -45,9 +46,7 @@ class Decoder {
   at::ScalarType type_;
   bool recompute_;
   bool causal_;
-  int64_t seed_;
   std::vector<Parameter> parameters_;
-  int64_t num_weights_ = 0;
   at::Tensor embedding_, final_norm_, unembedding_;
   std::vector<Block> blocks_;
 };

@@ -1,7 +1,6 @@
 #include "launcher/job.h"
 
 #include <ATen/Parallel.h>
-#include <c10/util/Exception.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -13,40 +12,56 @@
 #include <thread>
 #include <vector>
 
+#include "comm/mpi_transport.h"
 #include "launcher/gpu.h"
+#include "launcher/watchdog.h"
+#include "seqweave/mesh.h"
+#include "src/config/to_json.h"
 #include "support/check.h"
+#include "support/hash.h"
 
 namespace seqweave::launcher {
 namespace {
 
 using namespace std::chrono_literals;
 
-/// How long a failed rank waits to learn whether all ranks failed.
-constexpr auto kFailureWait = 5s;
-
-struct Outcome {
-  int status;
-  std::string error;  ///< Empty unless an exception ended the body.
-};
+// How long a failed rank waits to learn whether all ranks failed, and then whether a lower one did.
+// Together they are less than the watchdog allows.
+constexpr auto kWaitForAll = 2s;
+constexpr auto kWaitForLower = 1s;
 
 Outcome attempt(const std::function<int()>& body) {
   try {
     return {.status = body(), .error = {}};
-  } catch (const ConfigError& error) {
-    return {.status = kUsageFailure, .error = error.what()};
-  } catch (const c10::Error& error) {
-    return {.status = kRunTimeFailure, .error = error.what_without_backtrace()};
-  } catch (const std::exception& error) {
-    return {.status = kRunTimeFailure, .error = error.what()};
+  } catch (...) {
+    return outcome_of(std::current_exception());
   }
 }
 
-void print_error(const std::string& message) {
-  fmt::print(stderr, "seqweave: error: {}\n", message);
+/// Starts the last seconds of a rank that has failed. Returns the error with its place.
+std::string note_failure(const Outcome& outcome) {
+  std::string error = fmt::format("{}: {}", watchdog::whereabouts(), outcome.error);
+  watchdog::expect_exit(outcome.status, error);
+  return error;
 }
 
-bool completes_in_time(MPI_Request& request) {
-  const auto deadline = std::chrono::steady_clock::now() + kFailureWait;
+void require_same_config(const Communicator& everyone, const Config& config) {
+  for (const auto& [key, value] : config::settings_of(config::to_json(config))) {
+    const std::vector<uint64_t> hashes = everyone.all_gather_host(Hash(value).value());
+    const auto other =
+        std::ranges::find_if(hashes, [&](uint64_t hash) { return hash != hashes[0]; });
+    if (other == hashes.end()) continue;
+    std::array<char, 256> shown{};
+    value.copy(shown.data(), shown.size() - 1);
+    const auto values = everyone.all_gather_host(shown);
+    const auto rank = other - hashes.begin();
+    fail<ConfigError>("the ranks' configs disagree on {}: rank 0 has {}, rank {} has {}", key,
+                      values.front().data(), rank, values[rank].data());
+  }
+}
+
+bool completes_within(std::chrono::seconds time, MPI_Request& request) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
   int done = 0;
   while (MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0 &&
          std::chrono::steady_clock::now() < deadline) {
@@ -64,7 +79,7 @@ bool is_first_to_fail(MPI_Comm failures, int rank, int size) {
   }
   MPI_Request earlier = MPI_REQUEST_NULL;
   MPI_Irecv(nullptr, 0, MPI_BYTE, MPI_ANY_SOURCE, 0, failures, &earlier);
-  return !completes_in_time(earlier);
+  return !completes_within(kWaitForLower, earlier);
 }
 
 /// PyTorch would start a thread per core in every rank.
@@ -106,24 +121,36 @@ int run_alone(const std::function<int()>& body) {
   return outcome.status;
 }
 
-Job::Job() {
+Job::Job(double timeout_seconds) {
+  watchdog::start(timeout_seconds);
+  watchdog::begin("starting MPI");
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  watchdog::set_rank(rank_, size_);
   MPI_Comm_dup(MPI_COMM_WORLD, &failures_);
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node_);
   MPI_Comm_rank(node_, &node_rank_);
   MPI_Comm_size(node_, &node_size_);
+  watchdog::pause();
 }
 
 Job::~Job() {
+  watchdog::begin("ending MPI");
   MPI_Comm_free(&node_);
   MPI_Comm_free(&failures_);
   MPI_Finalize();
 }
 
 c10::Device Job::choose_device() const {
+  watchdog::begin("choosing the devices");
+  const c10::Device device = agree_on_device();
+  watchdog::pause();
+  return device;
+}
+
+c10::Device Job::agree_on_device() const {
   share_cores(node_size_);
   const int gpus = gpu::count();
   const int has_gpu = gpus > 0 ? 1 : 0;
@@ -160,21 +187,39 @@ void Job::allow_shared_gpus() const {
              size_, distinct, distinct == 1 ? "" : "s");
 }
 
+int Job::with_mesh(const Config& config, const Work& work) const {
+  watchdog::begin("comparing the configs");
+  const Communicator everyone = comm::split_mpi(
+      MPI_COMM_WORLD, 0,
+      {.name = "whole", .device = c10::kCPU, .timeout_seconds = config.timeout_seconds});
+  require_same_config(everyone, config);
+  const c10::Device device = choose_device();
+  watchdog::begin("making the mesh");
+  const Mesh mesh = Mesh::from_mpi(MPI_COMM_WORLD, config, device);
+  try {
+    const int status = work(mesh, everyone);
+    watchdog::begin("closing the mesh");
+    return status;
+  } catch (...) {
+    // Now, because closing NCCL on the way up may never return.
+    note_failure(outcome_of(std::current_exception()));
+    throw;
+  }
+}
+
 int Job::run(const std::function<int()>& body) const {
   const Outcome outcome = attempt(body);
   if (outcome.error.empty()) return outcome.status;
+  const std::string located_error = note_failure(outcome);
 
   MPI_Request all_failed = MPI_REQUEST_NULL;
   MPI_Ibarrier(failures_, &all_failed);
-  if (completes_in_time(all_failed)) {
-    if (rank_ == 0) print_error(outcome.error);
-    return outcome.status;
-  }
-  if (is_first_to_fail(failures_, rank_, size_)) {
-    print_error(fmt::format("rank {}: {}", rank_, outcome.error));
-  } else {
-    std::this_thread::sleep_for(3 * kFailureWait);  // Until that rank has printed and aborted.
-  }
+  const bool is_everywhere = completes_within(kWaitForAll, all_failed);
+  const bool speaks = is_everywhere ? rank_ == 0 : is_first_to_fail(failures_, rank_, size_);
+  if (speaks) print_error(is_everywhere ? outcome.error : located_error);
+  watchdog::expect_exit(outcome.status, {});
+  if (is_everywhere) return outcome.status;
+  if (!speaks) std::this_thread::sleep_for(2 * kWaitForAll);  // Until that rank has aborted.
   MPI_Abort(MPI_COMM_WORLD, outcome.status);
   return outcome.status;
 }

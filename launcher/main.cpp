@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <exception>
 #include <optional>
 #include <string>
 #include <vector>
@@ -8,6 +9,9 @@
 #include "launcher/commands.h"
 #include "launcher/gpu.h"
 #include "launcher/job.h"
+#include "launcher/stop_signal.h"
+#include "launcher/watchdog.h"
+#include "launcher/workload.h"
 #include "seqweave/mesh.h"
 #include "support/check.h"
 
@@ -16,45 +20,60 @@ namespace {
 
 struct Invocation {
   std::string command;
-  std::string config_file;
-  std::vector<std::string> overrides;
+  Config config;
   bool json = false;
-  std::string help;         ///< Set if that is all that was asked for.
-  std::string usage_error;  ///< Kept for later, so that only one rank prints it.
+  bool resume = false;
+  std::string help;          ///< Set if that is all that was asked for.
+  std::exception_ptr error;  ///< Kept for later, so that only one rank prints it.
 
   [[nodiscard]] bool needs_mesh() const {
-    return help.empty() && usage_error.empty() && command != "layout" && command != "ranks";
+    return command == "train" || command == "check" || command == "bench";
   }
 };
 
+/// The config is read here, before MPI starts, because its timeout covers that too.
 Invocation parse(int argc, char** argv) {
   Invocation invocation;
+  std::string config_file;
+  std::vector<std::string> overrides;
   CLI::App app("Sequence-parallel attention. Start train, check and bench under mpirun.",
                "seqweave");
   app.require_subcommand(1);
   for (const auto& [name, purpose] :
-       {std::pair{"train", "Train a decoder on the bytes of a text file or folder"},
+       {std::pair{"train", "Train a decoder on text or token ids"},
         {"check", "Compare the layer on this mesh with float64 on one rank"},
         {"bench", "Time the layer, its kernel and its exchanges"},
         {"layout", "Draw the sparse layout and print its density"},
+        {"doctor", "Report versions, GPUs and kernels; under mpirun, test an all-to-all"},
         {"ranks", ""}}) {
     CLI::App* command = app.add_subcommand(name, purpose);
     if (*purpose == '\0') command->group("");  // Not listed: it serves scripts/run.
-    command->add_option("CONFIG", invocation.config_file, "A JSON config")->required();
-    command->add_option("--set", invocation.overrides, "Override a key: --set train.steps=10")
+    command->add_option("CONFIG", config_file, "A JSON config")
+        ->required(std::string_view(name) != "doctor");
+    command->add_option("--set", overrides, "Override a key: --set train.steps=10")
         ->allow_extra_args(false);
     command->add_flag("--json", invocation.json, "Print only JSON on standard output");
+    // scripts/run hands `ranks` all that it hands `train`.
+    if (std::string_view(name) == "train" || std::string_view(name) == "ranks") {
+      command->add_flag("--resume", invocation.resume, "Continue from train.output");
+    }
   }
   try {
     app.parse(argc, argv);
-    invocation.command = app.get_subcommands().front()->get_name();
+    const CLI::App& command = *app.get_subcommands().front();
+    invocation.config = command.count("CONFIG") > 0
+                            ? Config::load(config_file, overrides)
+                            : Config::parse(R"({"train": {"dtype": "auto"}})", overrides);
+    invocation.command = command.get_name();
   } catch (const CLI::CallForHelp&) {
     invocation.help = app.help();
   } catch (const CLI::ParseError& error) {
-    invocation.usage_error = fmt::format("{}; see seqweave --help",
-                                         app.get_subcommands().empty()
-                                             ? "the command must be train, check, bench or layout"
-                                             : error.what());
+    invocation.error = std::make_exception_ptr(ConfigError(fmt::format(
+        "{}; see seqweave --help", app.get_subcommands().empty()
+                                       ? "the command must be train, check, bench, layout or doctor"
+                                       : error.what())));
+  } catch (const ConfigError&) {
+    invocation.error = std::current_exception();
   }
   return invocation;
 }
@@ -87,29 +106,31 @@ int64_t suitable_ranks(const Config& config) {
 
 /// `job` is set if the invocation needs a mesh.
 int execute(const Invocation& invocation, const std::optional<Job>& job) {
-  if (!invocation.usage_error.empty()) throw ConfigError(invocation.usage_error);
+  if (invocation.error) std::rethrow_exception(invocation.error);
   const bool is_first_rank = !job || job->rank() == 0;
   if (!invocation.help.empty()) {
     Report(is_first_rank, false).say(invocation.help);
     return 0;
   }
   const Report report(is_first_rank, invocation.json);
-  Config config = Config::load(invocation.config_file, invocation.overrides);
+  Config config = invocation.config;
   if (invocation.command == "ranks") {
     fmt::print("{}\n", suitable_ranks(config));
     return 0;
   }
   for (const std::string& notice : config.notices) report.warn(notice);
-  if (!invocation.needs_mesh()) return draw_layout(config, report);
+  if (invocation.command == "layout") return draw_layout(config, report);
+  if (invocation.command == "doctor") return doctor(config, job ? &*job : nullptr, report);
 
-  const Mesh mesh = Mesh::from_mpi(MPI_COMM_WORLD, config, job.value().choose_device());
-  report.say(describe(mesh));
-  if (config.train.dtype == Precision::kAuto) {
-    const bool is_fast = mesh.device().is_cuda() && gpu::major_version() >= 8;
-    config.train.dtype = is_fast ? Precision::kBfloat16 : Precision::kFloat32;
-  }
-  if (invocation.command == "train") return train(config, mesh, report);
-  return invocation.command == "check" ? check(config, mesh, report) : bench(config, mesh, report);
+  return job.value().with_mesh(config, [&](const Mesh& mesh, const Communicator& everyone) {
+    report.say(describe(mesh));
+    config.train.dtype = precision_on(mesh.device(), config.train.dtype);
+    if (invocation.command == "train") {
+      return train(config, mesh, everyone, invocation.resume, report);
+    }
+    watchdog::begin(fmt::format("the {} command", invocation.command));
+    return (invocation.command == "check" ? check : bench)(config, mesh, report);
+  });
 }
 
 }  // namespace
@@ -120,7 +141,10 @@ int main(int argc, char** argv) {
   return launcher::run_alone([&] {
     const launcher::Invocation invocation = launcher::parse(argc, argv);
     std::optional<launcher::Job> job;
-    if (invocation.needs_mesh() || launcher::was_launched()) job.emplace();
+    if (invocation.command == "train") launcher::catch_stop_signals();
+    if (invocation.needs_mesh() || launcher::was_launched()) {
+      job.emplace(invocation.config.timeout_seconds);
+    }
     const auto body = [&] { return launcher::execute(invocation, job); };
     return job ? job->run(body) : body();
   });

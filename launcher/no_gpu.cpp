@@ -11,6 +11,10 @@ namespace {
 
 }  // namespace
 
+Software software() {
+  return {};
+}
+
 int count() {
   return 0;
 }
@@ -31,7 +35,7 @@ std::string name() {
   unavailable();
 }
 
-int major_version() {
+Description describe(int /*index*/) {
   unavailable();
 }
 
@@ -40,6 +44,10 @@ void synchronize() {
 }
 
 void reset_peak_memory() {
+  unavailable();
+}
+
+int64_t reserved_memory_bytes() {
   unavailable();
 }
 

@@ -34,23 +34,35 @@ Optimizer::Optimizer(std::vector<Parameter> parameters, TrainConfig config, Mesh
     const at::Tensor& value = parameter.value;
     Group& group = value.dim() > 1 ? groups_.front() : groups_.back();  // Gains do not decay.
     group.values.push_back(value);
-    group.first_moments.push_back(value.new_zeros(value.sizes()));
-    group.second_moments.push_back(value.new_zeros(value.sizes()));
+    const auto add_moment = [&](const char* suffix) {
+      Parameter& moment = moments_.emplace_back(parameter);
+      moment.name += suffix;
+      return moment.value = value.new_zeros(value.sizes());
+    };
+    group.first_moments.push_back(add_moment(".exp_avg"));
+    group.second_moments.push_back(add_moment(".exp_avg_sq"));
   }
 }
 
-double Optimizer::reduce_and_measure() const {
+void Optimizer::resume(int64_t updates, std::optional<double> loss_scale) {
+  updates_ = updates;
+  if (loss_scale_ && loss_scale) loss_scale_ = loss_scale;
+}
+
+double Optimizer::reduce_and_measure(const at::Tensor& loss) const {
   for (const Group& group : groups_) reduce_gradients(mesh_, group.values);
   const Communicator& model = mesh_.model();
-  Tensors squares;
-  for (const auto& [value, split] : parameters_) {
-    if (split == Split::kUsedInPart) model.all_reduce_sum(value.grad());
-    const at::Tensor square = at::linalg_vector_norm(value.grad()).to(at::kDouble).square();
-    squares.push_back(split == Split::kShard ? square : square.div(model.size()));
+  // NaN unless the loss is finite, and summed with the rest so that all ranks decide alike.
+  Tensors squares{loss.to(at::kDouble).mul(0)};
+  for (const Parameter& parameter : parameters_) {
+    const at::Tensor& gradient = parameter.value.grad();
+    if (parameter.split == Split::kUsedInPart) model.all_reduce_sum(gradient);
+    const at::Tensor square = at::linalg_vector_norm(gradient).to(at::kDouble).square();
+    squares.push_back(parameter.split == Split::kShard ? square : square.div(model.size()));
   }
   const at::Tensor total = at::stack(squares).sum();
   model.all_reduce_sum(total);
-  return std::sqrt(total.item<double>()) / loss_scale_;
+  return std::sqrt(total.item<double>()) / loss_scale_.value_or(1);
 }
 
 void Optimizer::update(double gradient_factor) {
@@ -68,19 +80,18 @@ void Optimizer::update(double gradient_factor) {
   }
 }
 
-double Optimizer::step() {
+double Optimizer::step(const at::Tensor& loss) {
   const c10::NoGradGuard no_grad;
-  const bool scales_loss = config_.dtype == Precision::kFloat16;
-  const double norm = reduce_and_measure();
+  const double norm = reduce_and_measure(loss);
+  const double scale = loss_scale_.value_or(1);
   if (std::isfinite(norm)) {
     const double limit = config_.max_grad_norm;
-    update((limit > 0 && norm > limit ? limit / norm : 1) / loss_scale_);
-    if (scales_loss && updates_ % kUpdatesPerScaleDoubling == 0) loss_scale_ *= 2;
+    update((limit > 0 && norm > limit ? limit / norm : 1) / scale);
+    if (loss_scale_ && updates_ % kUpdatesPerScaleDoubling == 0) loss_scale_ = scale * 2;
   } else {
-    require(scales_loss && loss_scale_ > 1,
-            "the gradient is not finite after {} updates; try a lower train.learning_rate",
-            updates_);
-    loss_scale_ /= 2;
+    require(scale > 1, "the {} is not finite after {} updates; try a lower train.learning_rate",
+            std::isfinite(loss.item<double>()) ? "gradient" : "loss", updates_);
+    loss_scale_ = scale / 2;
   }
   for (const Parameter& parameter : parameters_) parameter.value.mutable_grad().reset();
   return norm;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "launcher/parameter.h"
@@ -14,13 +15,19 @@ class Optimizer {
  public:
   Optimizer(std::vector<Parameter> parameters, TrainConfig config, Mesh mesh);
 
-  /// Multiply the loss by this before backward.
-  [[nodiscard]] double loss_scale() const { return loss_scale_; }
+  /// Set in float16: multiply the loss by it before backward.
+  [[nodiscard]] std::optional<double> loss_scale() const { return loss_scale_; }
+  [[nodiscard]] int64_t updates() const { return updates_; }
+  /// Two for each parameter, named after it with `.exp_avg` and `.exp_avg_sq`.
+  [[nodiscard]] const std::vector<Parameter>& moments() const { return moments_; }
+
+  /// Takes up a run whose moments have been loaded.
+  void resume(int64_t updates, std::optional<double> loss_scale);
 
   /// Reduces the gradients over the mesh, applies and clears them, and returns their norm before
-  /// clipping. A norm that is not finite leaves the weights alone: in float16 it lowers the loss
-  /// scale, and otherwise it throws.
-  double step();
+  /// clipping. A norm or a loss that is not finite leaves the weights alone: in float16 it lowers
+  /// the loss scale and the result is not finite, and otherwise it throws.
+  double step(const at::Tensor& loss);
 
  private:
   /// Parameters with the same weight decay.
@@ -29,15 +36,16 @@ class Optimizer {
     Tensors values{}, first_moments{}, second_moments{};
   };
 
-  [[nodiscard]] double reduce_and_measure() const;
+  [[nodiscard]] double reduce_and_measure(const at::Tensor& loss) const;
   void update(double gradient_factor);
 
   std::vector<Parameter> parameters_;
+  std::vector<Parameter> moments_;
   TrainConfig config_;
   Mesh mesh_;
   std::vector<Group> groups_;
   int64_t updates_ = 0;
-  double loss_scale_ = 1;
+  std::optional<double> loss_scale_;
 };
 
 }  // namespace seqweave::launcher

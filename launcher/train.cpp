@@ -1,10 +1,21 @@
-#include <chrono>
-#include <cmath>
+#include <unistd.h>
 
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <optional>
+
+#include "comm/agreement.h"
+#include "launcher/batches.h"
+#include "launcher/checkpoints.h"
 #include "launcher/commands.h"
-#include "launcher/corpus.h"
 #include "launcher/decoder.h"
+#include "launcher/gpu.h"
 #include "launcher/optimizer.h"
+#include "launcher/progress.h"
+#include "launcher/stop_signal.h"
+#include "launcher/watchdog.h"
+#include "launcher/weights.h"
 #include "launcher/workload.h"
 #include "seqweave/training.h"
 #include "support/check.h"
@@ -13,110 +24,194 @@
 namespace seqweave::launcher {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-/// This sequence group's batches for a step. Consecutive samples go to the data-parallel groups
-/// first, so a micro-batch holds the same samples on every mesh.
-std::vector<ShardedBatch> micro_batches(const Corpus& corpus, const Config& config,
-                                        const Mesh& mesh, int64_t step) {
-  const TrainConfig& train = config.train;
-  const int64_t size = micro_batch_size(config, mesh);
-  std::vector<ShardedBatch> batches;
-  for (int64_t first = mesh.data().rank() * size; first < train.batch_size;
-       first += mesh.data().size() * size) {
-    batches.push_back(shard_batch(
-        mesh, {.tokens = corpus.samples(train.seed, (step - 1) * train.batch_size + first, size,
-                                        train.seq_len)}));
-  }
-  return batches;
+/// The system would grant the memory, and then kill the process as it filled it.
+void check_model_fits(const Config& config, const Mesh& mesh) {
+  constexpr double kBytesPerWeight = 16;  // Itself, its gradient and two moments.
+  const double needed = kBytesPerWeight * count_weights(config.model, mesh.model().size());
+  const bool on_gpu = mesh.device().is_cuda();
+  const auto present =
+      static_cast<double>(on_gpu ? gpu::describe(mesh.device().index()).memory_bytes
+                                 : sysconf(_SC_PHYS_PAGES) * getpagesize());
+  require<ConfigError>(
+      needed <= present,
+      "the model's weights, gradients and moments need {:.1f} GB on each rank, but "
+      "the {} has {:.1f} GB; make it smaller, or raise model_parallel_size",
+      needed / 1e9, on_gpu ? "GPU" : "machine", present / 1e9);
 }
 
-/// Leaves the gradients in the parameters, and returns the loss.
-at::Tensor forward_and_backward(Decoder& decoder, const Mesh& mesh,
-                                const std::vector<ShardedBatch>& batches, uint64_t seed,
-                                double loss_scale) {
-  const auto accumulate = [](at::Tensor& sum, const at::Tensor& term) {
-    sum = sum.defined() ? sum.add(term) : term;
-  };
-  at::Tensor valid_tokens;
-  for (const ShardedBatch& batch : batches) {
-    accumulate(valid_tokens, count_valid_tokens(mesh, batch.labels));
-  }
-  at::Tensor total;
-  for (const ShardedBatch& batch : batches) {
-    seed = Hash(seed, batches.size()).value();
-    const at::Tensor loss =
-        token_weighted_loss(mesh, decoder.logits(batch, seed), batch.labels, valid_tokens);
-    loss.mul(loss_scale).backward();
-    accumulate(total, loss.detach());
-  }
-  return total;
-}
-
-class Progress {
- public:
-  Progress(const Report& report, const TrainConfig& train) : report_(report), train_(train) {}
-
-  void finish_step(int64_t step, double loss, double grad_norm) {
-    const Clock::time_point now = Clock::now();
-    const double seconds =
-        std::chrono::duration<double>(now - std::exchange(step_start_, now)).count();
-    const double rate = static_cast<double>(train_.batch_size * train_.seq_len) / seconds;
-    report_.record(
-        {{"step", step}, {"loss", loss}, {"grad_norm", grad_norm}, {"tokens_per_second", rate}});
-    const bool is_due =
-        step == 1 || step == train_.steps || now - last_line_ > std::chrono::seconds(1);
-    if (report_.wants_json() || !is_due) return;
-    last_line_ = now;
-    report_.say(fmt::format("step {:>{}}/{}  loss {:.4f}  grad norm {:6.3f}  {:.0f} tokens/s", step,
-                            fmt::formatted_size("{}", train_.steps), train_.steps, loss, grad_norm,
-                            rate));
-  }
-
- private:
-  const Report& report_;
-  const TrainConfig& train_;
-  Clock::time_point step_start_ = Clock::now();
-  Clock::time_point last_line_;
-};
-
-}  // namespace
-
-int train(const Config& config, const Mesh& mesh, const Report& report) {
+void check_settings(const Config& config, const Mesh& mesh, bool resume, const Report& report) {
   const TrainConfig& train = config.train;
-  require<ConfigError>(config.model.vocab_size >= Corpus::kVocabulary,
-                       "model.vocab_size must be at least {} to train on bytes, got {}",
-                       Corpus::kVocabulary, config.model.vocab_size);
   require<ConfigError>(train.seq_len >= 2, "train.seq_len must be at least 2 to predict a token");
+  require<ConfigError>(train.document_separator.value_or(0) < config.model.vocab_size,
+                       "train.document_separator is {}, but model.vocab_size is {}",
+                       train.document_separator.value_or(0), config.model.vocab_size);
+  require<ConfigError>(!resume || !train.output.empty(),
+                       "--resume needs train.output, the folder of the run");
+  check_model_fits(config, mesh);
   if (config.attention.causal == false) {
     report.warn("attention.causal is false, so the model sees the tokens it is to predict");
   }
   for (const LocalAttention& attention : distinct_attentions(config)) {
     report.say("attention: " + explain(attention, config, mesh));
   }
-  const std::filesystem::path data = train.data.empty() ? SEQWEAVE_DEFAULT_DATA : train.data;
-  const Corpus corpus(data);
-  report.say(fmt::format("data: {} bytes from {}, {} x {} tokens a step", corpus.size(),
-                         data.lexically_normal().string(), train.batch_size, train.seq_len));
-  Decoder decoder(config, mesh);
-  report.say(fmt::format("model: {:.2f}M weights, computed in {}",
-                         static_cast<double>(decoder.num_weights()) / 1e6,
-                         c10::getDtypeNames(scalar_type(train.dtype)).first));
+}
 
-  Optimizer optimizer(decoder.parameters(), train, mesh);
-  Progress progress(report, train);
-  for (int64_t step = 1; step <= train.steps; ++step) {
+Corpus open_corpus(const Config& config, const Communicator& everyone, const Report& report) {
+  const TrainConfig& train = config.train;
+  const std::filesystem::path path = train.data.empty() ? SEQWEAVE_DEFAULT_DATA : train.data;
+  Corpus corpus(path, config.model.vocab_size);
+  comm::agree(everyone, "opening the data", [&](comm::Proposal& proposal) {
+    proposal.add("the number of tokens in train.data", corpus.size());
+  });
+  const bool has_ids = corpus.kind() == Corpus::Kind::kIds;
+  report.say(fmt::format("data: {} {} from {}, {} x {} tokens a step", corpus.size(),
+                         has_ids ? "token ids" : "bytes", path.lexically_normal().string(),
+                         train.batch_size, train.seq_len));
+  const bool has_tokeniser =
+      !train.init_from.empty() && config.model.vocab_size > Corpus::kByteVocabulary;
+  if (corpus.kind() == Corpus::Kind::kBinary || (has_tokeniser && !has_ids)) {
+    report.warn("each byte of train.data is a token; give a tokeniser's ids as a .npy file");
+  }
+  return corpus;
+}
+
+/// A training run on one rank. Every call is collective.
+class Run {
+ public:
+  Run(const Config& config, const Mesh& mesh, const Communicator& everyone, bool resume,
+      const Report& report)
+      : config_(config),
+        mesh_(mesh),
+        everyone_(everyone),
+        report_(report),
+        corpus_(open_corpus(config, everyone, report)),
+        decoder_(config, mesh),
+        optimizer_(decoder_.parameters(), config.train, mesh),
+        tensors_{.weights = decoder_.parameters(), .moments = optimizer_.moments()} {
+    report.say(fmt::format("model: {:.2f}M weights, computed in {}",
+                           count_weights(config.model) / 1e6,
+                           c10::getDtypeNames(scalar_type(config.train.dtype)).first));
+    if (!config.train.output.empty()) checkpoints_.emplace(config, mesh, everyone, resume);
+    watchdog::begin("loading the weights");
+    if (!resume || !restore()) initialise();
+    state_.data_tokens = corpus_.size();
+  }
+
+  void finish() {
+    const TrainConfig& train = config_.train;
+    if (state_.step > 0 && state_.step >= train.steps) {
+      report_.say(fmt::format("nothing to do: train.steps is {}", train.steps));
+    }
+    Progress progress(report_, train);
+    int signal = 0;
+    while (state_.step < train.steps && (signal = signal_on_any_rank()) == 0) {
+      step(progress);
+      if (train.save_every > 0 && state_.step % train.save_every == 0) save();
+    }
+    save();
+    if (signal == 0) return;
+    report_.say(fmt::format(
+        "stopped by {} after step {}; {}", signal == SIGTERM ? "SIGTERM" : "SIGUSR1", state_.step,
+        checkpoints_ ? "--resume continues" : "nothing was saved, because train.output is unset"));
+  }
+
+ private:
+  void initialise() {
+    const std::filesystem::path& folder = config_.train.init_from;
+    if (folder.empty()) {
+      draw_weights(tensors_.weights, config_);
+    } else {
+      load_pretrained(folder, tensors_.weights);
+      report_.say(fmt::format("weights from {}", folder.lexically_normal().string()));
+    }
+  }
+
+  /// Whether there was a checkpoint.
+  bool restore() {
+    const std::optional<TrainingState> saved = checkpoints_.value().restore(tensors_, report_);
+    if (!saved) return false;
+    state_ = *saved;
+    saved_step_ = state_.step;
+    optimizer_.resume(state_.updates, state_.loss_scale);
+    if (state_.data_tokens != corpus_.size()) {
+      report_.warn(fmt::format("train.data has {} tokens, but had {}, so the samples will differ",
+                               corpus_.size(), state_.data_tokens));
+    }
+    return true;
+  }
+
+  void save() {
+    if (!checkpoints_ || saved_step_ == state_.step) return;
+    state_.updates = optimizer_.updates();
+    state_.loss_scale = optimizer_.loss_scale();
+    checkpoints_->save(tensors_, state_, report_);
+    saved_step_ = state_.step;
+  }
+
+  [[nodiscard]] int signal_on_any_rank() const {
+    watchdog::begin(fmt::format("the start of step {}", state_.step + 1));
+    return std::ranges::max(everyone_.all_gather_host(stop_signal()));
+  }
+
+  void step(Progress& progress) {
+    progress.begin_step();
+    const int64_t step = ++state_.step;
     const at::Tensor loss =
-        forward_and_backward(decoder, mesh, micro_batches(corpus, config, mesh, step),
-                             Hash(train.seed, step).value(), optimizer.loss_scale());
-    const double grad_norm = optimizer.step();
+        forward_and_backward(micro_batches(corpus_, config_, mesh_, state_.samples));
+    state_.samples += config_.train.batch_size;
+    watchdog::begin(fmt::format("the update of step {}", step));
+    const double grad_norm = optimizer_.step(loss);
     if (!std::isfinite(grad_norm)) {
-      report.warn(
+      report_.warn(
           fmt::format("step {} overflowed float16 and was skipped; the loss scale is now {}", step,
-                      optimizer.loss_scale()));
+                      optimizer_.loss_scale().value()));
     }
     progress.finish_step(step, loss.item<double>(), grad_norm);
   }
+
+  /// Leaves the gradients in the parameters, and returns the loss.
+  at::Tensor forward_and_backward(const std::vector<ShardedBatch>& batches) {
+    const auto accumulate = [](at::Tensor& sum, const at::Tensor& term) {
+      sum = sum.defined() ? sum.add(term) : term;
+    };
+    at::Tensor valid_tokens;
+    for (const ShardedBatch& batch : batches) {
+      accumulate(valid_tokens, count_valid_tokens(mesh_, batch.labels));
+    }
+    uint64_t seed = Hash(config_.train.seed, state_.step).value();
+    at::Tensor total;
+    for (const ShardedBatch& batch : batches) {
+      seed = Hash(seed, batches.size()).value();
+      watchdog::begin(fmt::format("the forward pass of step {}", state_.step));
+      const at::Tensor loss =
+          token_weighted_loss(mesh_, decoder_.logits(batch, seed), batch.labels, valid_tokens);
+      watchdog::begin(fmt::format("the backward pass of step {}", state_.step));
+      loss.mul(optimizer_.loss_scale().value_or(1)).backward();
+      accumulate(total, loss.detach());
+    }
+    return total;
+  }
+
+  const Config& config_;
+  const Mesh& mesh_;
+  const Communicator& everyone_;
+  const Report& report_;
+  Corpus corpus_;
+  Decoder decoder_;
+  Optimizer optimizer_;
+  RunTensors tensors_;
+  std::optional<Checkpoints> checkpoints_;
+  TrainingState state_;
+  std::optional<int64_t> saved_step_;
+};
+
+}  // namespace
+
+int train(const Config& config, const Mesh& mesh, const Communicator& everyone, bool resume,
+          const Report& report) {
+  watchdog::begin("setting up the run");
+  check_settings(config, mesh, resume, report);
+  Run(config, mesh, everyone, resume, report).finish();
   return 0;
 }
 

@@ -7,9 +7,17 @@
 #include <algorithm>
 #include <cmath>
 
+#include "launcher/gpu.h"
+#include "launcher/watchdog.h"
 #include "support/check.h"
 
 namespace seqweave::launcher {
+
+Precision precision_on(c10::Device device, Precision precision) {
+  if (precision != Precision::kAuto) return precision;
+  const bool is_fast = device.is_cuda() && gpu::describe(device.index()).major >= 8;
+  return is_fast ? Precision::kBfloat16 : Precision::kFloat32;
+}
 
 at::ScalarType scalar_type(Precision precision) {
   if (precision == Precision::kFloat32) return at::kFloat;
@@ -65,6 +73,7 @@ double largest_over_mesh(const Mesh& mesh, double value) {
       if (std::isnan(other) || other > value) value = other;
     }
   }
+  watchdog::progress();
   return value;
 }
 

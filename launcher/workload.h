@@ -12,6 +12,9 @@
 
 namespace seqweave::launcher {
 
+/// Resolves `kAuto`.
+Precision precision_on(c10::Device device, Precision precision);
+
 /// For a precision other than `kAuto`.
 at::ScalarType scalar_type(Precision precision);
 
@@ -30,7 +33,7 @@ at::Generator seeded_generator(uint64_t seed);
 /// A `dropout_seed` option.
 at::Tensor seed_tensor(uint64_t seed, c10::Device device);
 
-/// The largest of all ranks' values; NaN if any is.
+/// The largest of all ranks' values; NaN if any is. The watchdog counts it as progress.
 double largest_over_mesh(const Mesh& mesh, double value);
 
 }  // namespace seqweave::launcher

@@ -1,0 +1,25 @@
+#include "launcher/stop_signal.h"
+
+#include <atomic>
+#include <csignal>
+
+namespace seqweave::launcher {
+namespace {
+
+std::atomic<int> last_signal = 0;
+
+}  // namespace
+
+void catch_stop_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int signal) { last_signal = signal; };
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGUSR1, SIGTERM}) sigaction(signal, &action, nullptr);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+int stop_signal() {
+  return last_signal;
+}
+
+}  // namespace seqweave::launcher

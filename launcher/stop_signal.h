@@ -1,0 +1,12 @@
+// SIGUSR1 and SIGTERM ask a run to save and stop.
+#pragma once
+
+namespace seqweave::launcher {
+
+/// From now on these signals do not end the process. Nor does SIGXFSZ: the write fails instead.
+void catch_stop_signals();
+
+/// The last of them that came; 0 if none did.
+int stop_signal();
+
+}  // namespace seqweave::launcher
