@@ -1,13 +1,18 @@
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
+#include <exception>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "comm/mesh_shape.h"
 #include "launcher/commands.h"
 #include "launcher/gpu.h"
 #include "launcher/job.h"
+#include "launcher/stop_signal.h"
+#include "launcher/watchdog.h"
+#include "launcher/workload.h"
 #include "seqweave/mesh.h"
 #include "support/check.h"
 
@@ -16,45 +21,69 @@ namespace {
 
 struct Invocation {
   std::string command;
-  std::string config_file;
-  std::vector<std::string> overrides;
+  Config config;
   bool json = false;
-  std::string help;         ///< Set if that is all that was asked for.
-  std::string usage_error;  ///< Kept for later, so that only one rank prints it.
+  bool resume = false;
+  int ranks = 1;             ///< For `plan`.
+  std::string help;          ///< Set if that is all that was asked for.
+  std::exception_ptr error;  ///< Kept for later, so that only one rank prints it.
 
   [[nodiscard]] bool needs_mesh() const {
-    return help.empty() && usage_error.empty() && command != "layout" && command != "ranks";
+    return command == "train" || command == "check" || command == "bench";
   }
 };
 
+/// The config is read here, before MPI starts, because its timeout covers that too.
 Invocation parse(int argc, char** argv) {
   Invocation invocation;
+  std::string config_file;
+  std::vector<std::string> overrides;
   CLI::App app("Sequence-parallel attention. Start train, check and bench under mpirun.",
                "seqweave");
   app.require_subcommand(1);
   for (const auto& [name, purpose] :
-       {std::pair{"train", "Train a decoder on the bytes of a text file or folder"},
+       {std::pair{"train", "Train a decoder on text or token ids"},
         {"check", "Compare the layer on this mesh with float64 on one rank"},
         {"bench", "Time the layer, its kernel and its exchanges"},
         {"layout", "Draw the sparse layout and print its density"},
+        {"plan", "Show each Ulysses x ring split for a number of ranks, with its bytes and memory"},
+        {"doctor", "Report versions, GPUs and kernels; under mpirun, test an all-to-all"},
         {"ranks", ""}}) {
     CLI::App* command = app.add_subcommand(name, purpose);
     if (*purpose == '\0') command->group("");  // Not listed: it serves scripts/run.
-    command->add_option("CONFIG", invocation.config_file, "A JSON config")->required();
-    command->add_option("--set", invocation.overrides, "Override a key: --set train.steps=10")
+    command->add_option("CONFIG", config_file, "A JSON config")
+        ->required(std::string_view(name) != "doctor");
+    command->add_option("--set", overrides, "Override a key: --set train.steps=10")
         ->allow_extra_args(false);
     command->add_flag("--json", invocation.json, "Print only JSON on standard output");
+    if (std::string_view(name) == "plan") {
+      command->add_option("--ranks", invocation.ranks, "The ranks of the job")
+          ->required()
+          ->check(CLI::Range(1, 1 << 16));
+    }
+    // scripts/run hands `ranks` all that it hands `train`.
+    if (std::string_view(name) == "train" || std::string_view(name) == "ranks") {
+      command->add_flag("--resume", invocation.resume, "Continue from train.output");
+    }
   }
   try {
     app.parse(argc, argv);
-    invocation.command = app.get_subcommands().front()->get_name();
+    const CLI::App& command = *app.get_subcommands().front();
+    invocation.config = command.count("CONFIG") > 0
+                            ? Config::load(config_file, overrides)
+                            : Config::parse(R"({"train": {"dtype": "auto"}})", overrides);
+    invocation.config.describes_model = true;  // Here the defaults are a model too.
+    invocation.command = command.get_name();
   } catch (const CLI::CallForHelp&) {
     invocation.help = app.help();
   } catch (const CLI::ParseError& error) {
-    invocation.usage_error = fmt::format("{}; see seqweave --help",
-                                         app.get_subcommands().empty()
-                                             ? "the command must be train, check, bench or layout"
-                                             : error.what());
+    invocation.error = std::make_exception_ptr(ConfigError(
+        fmt::format("{}; see seqweave --help",
+                    app.get_subcommands().empty()
+                        ? "the command must be train, check, bench, layout, plan or doctor"
+                        : error.what())));
+  } catch (const ConfigError&) {
+    invocation.error = std::current_exception();
   }
   return invocation;
 }
@@ -75,8 +104,12 @@ int64_t suitable_ranks(const Config& config) {
   const int64_t gpus = gpu::count();
   if (!config.sequence_parallel_size) {
     const int64_t others = model * config.data_parallel_size.value_or(1);
-    const int64_t most = std::max<int64_t>(config.model.num_attention_heads / model, 1);
-    return others * std::clamp<int64_t>(gpus > 1 ? gpus / others : 2, 1, most);
+    const int64_t ring = config.ring_size.value_or(1);
+    const bool grows_a_ring =
+        !config.ring_size && comm::ring_use(config.attention) != comm::RingUse::kNever;
+    int64_t size = (gpus > 1 ? gpus / others : 2) / ring;
+    if (!grows_a_ring) size = std::min(size, config.model.num_attention_heads / model);
+    return others * ring * std::max<int64_t>(size, 1);
   }
   const int64_t group = model * *config.sequence_parallel_size;
   const int64_t samples = config.train.batch_size / config.train.gradient_accumulation_steps;
@@ -87,29 +120,37 @@ int64_t suitable_ranks(const Config& config) {
 
 /// `job` is set if the invocation needs a mesh.
 int execute(const Invocation& invocation, const std::optional<Job>& job) {
-  if (!invocation.usage_error.empty()) throw ConfigError(invocation.usage_error);
+  if (invocation.error) std::rethrow_exception(invocation.error);
   const bool is_first_rank = !job || job->rank() == 0;
   if (!invocation.help.empty()) {
     Report(is_first_rank, false).say(invocation.help);
     return 0;
   }
   const Report report(is_first_rank, invocation.json);
-  Config config = Config::load(invocation.config_file, invocation.overrides);
+  Config config = invocation.config;
   if (invocation.command == "ranks") {
     fmt::print("{}\n", suitable_ranks(config));
     return 0;
   }
   for (const std::string& notice : config.notices) report.warn(notice);
-  if (!invocation.needs_mesh()) return draw_layout(config, report);
+  if (invocation.command == "layout") return draw_layout(config, report);
+  if (invocation.command == "plan") return plan(config, invocation.ranks, report);
+  if (invocation.command == "doctor") return doctor(config, job ? &*job : nullptr, report);
 
-  const Mesh mesh = Mesh::from_mpi(MPI_COMM_WORLD, config, job.value().choose_device());
-  report.say(describe(mesh));
-  if (config.train.dtype == Precision::kAuto) {
-    const bool is_fast = mesh.device().is_cuda() && gpu::major_version() >= 8;
-    config.train.dtype = is_fast ? Precision::kBfloat16 : Precision::kFloat32;
-  }
-  if (invocation.command == "train") return train(config, mesh, report);
-  return invocation.command == "check" ? check(config, mesh, report) : bench(config, mesh, report);
+  return job.value().with_mesh(config, [&](const Mesh& mesh, const Communicator& everyone) {
+    report.say(describe(mesh));
+    if (const int size = mesh.sequence().size(); size > 1) {
+      report.say(fmt::format("sequence: Ulysses {} x ring {}{}", size / mesh.ring_size(),
+                             mesh.ring_size(),
+                             config.ring_size ? "" : ", chosen by ring_size \"auto\""));
+    }
+    config.train.dtype = precision_on(mesh.device(), config.train.dtype);
+    if (invocation.command == "train") {
+      return train(config, mesh, everyone, invocation.resume, report);
+    }
+    watchdog::begin(fmt::format("the {} command", invocation.command));
+    return (invocation.command == "check" ? check : bench)(config, mesh, report);
+  });
 }
 
 }  // namespace
@@ -120,7 +161,10 @@ int main(int argc, char** argv) {
   return launcher::run_alone([&] {
     const launcher::Invocation invocation = launcher::parse(argc, argv);
     std::optional<launcher::Job> job;
-    if (invocation.needs_mesh() || launcher::was_launched()) job.emplace();
+    if (invocation.command == "train") launcher::catch_stop_signals();
+    if (invocation.needs_mesh() || launcher::was_launched()) {
+      job.emplace(invocation.config.timeout_seconds);
+    }
     const auto body = [&] { return launcher::execute(invocation, job); };
     return job ? job->run(body) : body();
   });
