@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "seqweave/config.h"
 
 namespace seqweave::comm {
@@ -30,6 +32,10 @@ RingUse ring_use(const AttentionConfig& attention);
 struct Ring {
   int size = 1;
   bool is_fixed = false;  ///< Otherwise each layer chooses its own.
+
+  [[nodiscard]] std::string text() const {
+    return std::to_string(size) + (is_fixed ? "" : " (auto)");
+  }
 };
 
 /// Throws a ConfigError unless the size divides that of the sequence group.

@@ -20,7 +20,7 @@ Communicator split(MPI_Comm parent, int colour, const char* name, const Config& 
 
 comm::Ring propose_ring(comm::Proposal& proposal, const Config& config, int sequence, int model) {
   const comm::Ring ring = comm::ring_of(config, sequence, model);
-  proposal.add("ring_size", fmt::format("{}{}", ring.size, ring.is_fixed ? "" : " (auto)"));
+  proposal.add("ring_size", ring.text());
   return ring;
 }
 

@@ -122,7 +122,8 @@ void bind_config(torch::Library& library) {
           const comm::MeshShape shape = comm::mesh_shape(self->value, all->value.size());
           const comm::Ring ring = comm::ring_of(self->value, shape.sequence, shape.model);
           sizes = {shape.data, shape.sequence, shape.model, ring.size, ring.is_fixed ? 1 : 0};
-          proposal.add("the data, sequence, model and ring sizes", std::span(sizes).first(4));
+          proposal.add("the data, sequence and model sizes", std::span(sizes).first(3));
+          proposal.add("ring_size", ring.text());
         });
         return sizes;
       });

@@ -40,7 +40,7 @@ c10::Device device() {
 }
 
 bool is_hopper() {
-  return device().is_cuda() && launcher::gpu::major_version() == 9;
+  return device().is_cuda() && launcher::gpu::describe(device().index()).major == 9;
 }
 
 void set_device(c10::Device device) {

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import tempfile
 import types
 
@@ -59,11 +60,16 @@ def each_document_alone(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"),
-    [(kind, form) for kind in RANDOM for form in ("plain", "padded", "packed")]
-    + [("pretrained", "plain")],
+    ("kind", "form", "ring_size"),
+    [
+        *itertools.product(RANDOM, ("plain", "padded", "packed"), (1, 2)),
+        ("pretrained", "plain", None),
+    ],
 )
-def test_logits_loss_and_gradients_are_those_of_one_rank(device, mesh, kind, form, record_property):
+def test_logits_loss_and_gradients_are_those_of_one_rank(
+    device, kind, form, ring_size, record_property
+):
+    mesh = seqweave.Mesh(ring_size=ring_size)
     batch = make_batch(device, form=form, samples=1 if kind == "pretrained" else 2)
     model = make_model(kind, "eager", device)
     expected = each_document_alone(model, batch) if form == "packed" else model(**batch)
@@ -71,7 +77,7 @@ def test_logits_loss_and_gradients_are_those_of_one_rank(device, mesh, kind, for
     expected_gradients = gradients(model)
 
     model.zero_grad()
-    model.set_attn_implementation(register())
+    model.set_attn_implementation(register(mesh))
     inputs = shard_batch(model, batch)
     logits, loss = sharded_loss(mesh, model, inputs, gradients_are_averaged=False)
     loss.backward()
