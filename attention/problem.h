@@ -32,6 +32,8 @@ struct Step {
   Gradients gradients{};  ///< Any of q, k and v.
   /// Set while a transfer is in flight: it makes the current stream wait for that.
   std::function<void()> await_transfer{};
+  /// If set, a backend may keep here what it derives from the documents, for the later steps.
+  at::Tensor* document_bounds = nullptr;
 
   [[nodiscard]] bool is_of_ring() const { return forward.out.defined() || gradients.q.defined(); }
 };

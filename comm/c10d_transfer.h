@@ -37,8 +37,12 @@ class GroupedTransfer final : public Transfer {
   /// c10d would hold the allocator's own tensors back from reuse until the GPU has caught up with
   /// the host, and a ring would come to occupy a buffer for each of its steps.
   static at::Tensor borrowed(const at::Tensor& tensor) {
-    return at::from_blob(tensor.data_ptr(), {static_cast<int64_t>(tensor.nbytes())},
-                         tensor.options().dtype(at::kByte));
+    // From the start of the allocation, which the cudaMallocAsync allocator insists on.
+    const int64_t offset = tensor.storage_offset() * tensor.element_size();
+    return at::from_blob(tensor.storage().mutable_data(),
+                         {offset + static_cast<int64_t>(tensor.nbytes())},
+                         tensor.options().dtype(at::kByte))
+        .slice(0, offset);
   }
 
   c10::intrusive_ptr<c10d::Work> work_;
@@ -53,8 +57,8 @@ class HostTransfer final : public Transfer {
     std::map<int, int> received;
     std::map<int, int> sent;
     for (const auto& [peer, tensor, content] : messages.receives) {
-      std::vector<at::Tensor> tensors{
-          tensor.is_cpu() ? tensor : tensor.new_empty(tensor.sizes(), at::device(at::kCPU))};
+      // The copy also waits for earlier users of the memory: `wait` may fill it on another stream.
+      std::vector<at::Tensor> tensors{tensor.cpu()};
       if (!tensor.is_cpu()) staged_.emplace_back(tensor, tensors.front());
       works_.push_back(backend.recv(tensors, peer, kFirstTag + received[peer]++));
     }

@@ -62,12 +62,15 @@ comm::RingUse comm::ring_use(bool deterministic, Kernel kernel) {
   return deterministic ? RingUse::kBeyondHeads : RingUse::kToBalanceHeads;
 }
 
-comm::RingUse comm::ring_use(const AttentionConfig& attention) {
+bool comm::is_plain(const AttentionConfig& attention) {
   const auto is_stepwise = [](const std::string& type) {
     return type == "flash" || type == "block_sparse";
   };
-  if (!attention.types.empty() && std::ranges::none_of(attention.types, is_stepwise))
-    return RingUse::kNever;
+  return !attention.types.empty() && std::ranges::none_of(attention.types, is_stepwise);
+}
+
+comm::RingUse comm::ring_use(const AttentionConfig& attention) {
+  if (is_plain(attention)) return RingUse::kNever;
   return ring_use(attention.deterministic.value_or(false), attention.kernel);
 }
 

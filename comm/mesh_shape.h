@@ -17,6 +17,9 @@ struct MeshShape {
 /// Throws a ConfigError if the config's sizes do not fit the number of ranks.
 MeshShape mesh_shape(const Config& config, int ranks);
 
+/// Whether none of the types is flash or block-sparse.
+bool is_plain(const AttentionConfig& attention);
+
 /// When `"auto"` takes a ring.
 enum class RingUse { kNever, kBeyondHeads, kToBalanceHeads };
 

@@ -84,16 +84,23 @@ Json bench_attention(const LocalAttention& attention, const Config& config, cons
     if (group.size() > 1) detail::run_stepwise(leaves(qkv), options, messages).backward(grad);
   });
 
-  // This rank's share of the work as one call: its heads and its block of queries, with all keys.
+  // A call for each step of the ring, with all of this rank's heads.
   const HeadShare own = schedule.heads.of_ulysses_ranks()[schedule.own_peer];
-  Placement placement = whole_sequence(config, mesh, own.query);
-  placement.query_positions = schedule.block;
-  qkv = {random(schedule.block_tokens(), own.query), random(length, own.kv),
-         random(length, own.kv)};
+  int64_t most_keys = 0;
+  for (const detail::RingStep& step : schedule.steps)
+    most_keys = std::max(most_keys, step.pairing.keys.length);
+  qkv = {random(schedule.block_tokens(), own.query), random(most_keys, own.kv),
+         random(most_keys, own.kv)};
   grad = random(schedule.block_tokens(), own.query);
   const double kernel_time = milliseconds(mesh, [&] {
-    const Tensors in = leaves(qkv);
-    attention(in[0], in[1], in[2], options, placement).backward(grad);
+    for (size_t step = 0; step < schedule.steps.size(); ++step) {
+      const auto [queries, keys] = schedule.steps[step].pairing;
+      const Tensors in =
+          leaves({qkv[0].narrow(1, 0, queries.length), qkv[1].narrow(1, 0, keys.length),
+                  qkv[2].narrow(1, 0, keys.length)});
+      attention(in[0], in[1], in[2], options, schedule.placement(0, step))
+          .backward(grad.narrow(1, 0, queries.length));
+    }
   });
   const double agreement_time = milliseconds(mesh, [&] {
     // The ranks agree before and after forward, and before and after backward.

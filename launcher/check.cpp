@@ -43,6 +43,18 @@ LocalAttention reference_for(const LocalAttention& attention, const at::Tensor& 
       .with_defaults(options);
 }
 
+Placement whole_sequence(const Config& config, const Mesh& mesh, HeadRange heads) {
+  const ModelConfig& model = config.model;
+  const std::vector<TokenRun> all{{.first = 0, .length = config.train.seq_len}};
+  return {.num_heads = model.num_attention_heads,
+          .first_head = heads.first,
+          .group_size = model.num_attention_heads / model.num_key_value_heads,
+          .first_sample = mesh.data().rank() * micro_batch_size(config, mesh),
+          .sequence_length = config.train.seq_len,
+          .query_positions = all,
+          .key_positions = all};
+}
+
 Errors check_attention(const LocalAttention& attention, const Config& config, const Mesh& mesh) {
   const ModelConfig& model = config.model;
   const int64_t batch = micro_batch_size(config, mesh);

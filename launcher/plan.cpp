@@ -29,6 +29,7 @@ Json describe_split(const Workload& work, int ring) {
       .shards = {},
       .batch = work.batch,
       .mask = {.band = kernels::Band::of(work.causal, work.config.attention.window.value_or(0))}};
+  if (comm::is_plain(work.config.attention)) request.most_chunks = 1;
   for (int rank = 0; rank < ranks; ++rank) {
     request.shards.push_back(balanced_shard(work.config.train.seq_len, ranks, ring, rank));
   }
@@ -134,6 +135,12 @@ int plan(const Config& config, int ranks, const Report& report) {
                   ranks, data, sequence, model, work.batch, config.train.seq_len,
                   work.causal ? "causal" : "not causal", work.element_bytes));
   print_splits(splits, report);
+  if (comm::is_plain(config.attention)) {
+    report.warn("the memory leaves out what a dense attention or a plug-in needs itself");
+  } else if (config.sparse_attention || config.train.document_separator) {
+    report.warn(
+        "the ring's bytes are an upper bound: it skips blocks that a layout or documents empty");
+  }
 
   Json record{{"ranks", ranks},
               {"data_parallel_size", data},

@@ -34,18 +34,6 @@ int64_t micro_batch_size(const Config& config, const Mesh& mesh) {
   return train.batch_size / parts;
 }
 
-Placement whole_sequence(const Config& config, const Mesh& mesh, HeadRange heads) {
-  const ModelConfig& model = config.model;
-  const std::vector<TokenRun> all{{.first = 0, .length = config.train.seq_len}};
-  return {.num_heads = model.num_attention_heads,
-          .first_head = heads.first,
-          .group_size = model.num_attention_heads / model.num_key_value_heads,
-          .first_sample = mesh.data().rank() * micro_batch_size(config, mesh),
-          .sequence_length = config.train.seq_len,
-          .query_positions = all,
-          .key_positions = all};
-}
-
 std::vector<LocalAttention> distinct_attentions(const Config& config) {
   std::vector<LocalAttention> attentions;
   for (int64_t layer = 0; layer < std::max<int64_t>(std::ssize(config.attention.types), 1);

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "seqweave/attention.h"
-#include "seqweave/heads.h"
 #include "seqweave/mesh.h"
 
 namespace seqweave::launcher {
@@ -21,9 +20,6 @@ at::ScalarType scalar_type(Precision precision);
 
 /// The samples that one sequence group holds at a time. Throws unless the batch divides evenly.
 int64_t micro_batch_size(const Config& config, const Mesh& mesh);
-
-/// Of tensors that hold all tokens of this rank's samples, for these heads.
-Placement whole_sequence(const Config& config, const Mesh& mesh, HeadRange heads);
 
 /// One attention for each different type among the model's layers.
 std::vector<LocalAttention> distinct_attentions(const Config& config);

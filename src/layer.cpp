@@ -104,10 +104,10 @@ Layer::Layer(const Mesh& mesh, int64_t num_heads, int64_t num_kv_heads, bool seq
       head_chunks_(head_chunks) {
   require<ConfigError>(head_chunks.value_or(1) >= 1, "head_chunks must be at least 1, got {}",
                        head_chunks.value_or(1));
-  static_cast<void>(ring_size(AttentionAccess::definition(attention_).defaults));
+  static_cast<void>(ring_size(AttentionAccess::definition(attention_).defaults, nullptr));
 }
 
-int Layer::ring_size(const AttentionOptions& options) const {
+int Layer::ring_size(const AttentionOptions& options, const Sharding* sharding) const {
   const Kernel kernel = options.kernel.value_or(Kernel::kAuto);
   comm::RingUse use = comm::ring_use(options.deterministic.value_or(false), kernel);
   std::string obstacle;
@@ -118,6 +118,11 @@ int Layer::ring_size(const AttentionOptions& options) const {
     obstacle = "a ring takes no bias";
   } else if (use == comm::RingUse::kNever) {
     obstacle = fmt::format("the {} kernel cannot run in a ring", kernel_name(kernel));
+  }
+  // Over contiguous shards a causal ring is less even than any division of the heads.
+  if (options.causal.value_or(false) && !options.window &&
+      (sharding == nullptr || !ShardingAccess::is_zigzag(*sharding))) {
+    use = comm::RingUse::kBeyondHeads;
   }
   if (!obstacle.empty()) use = comm::RingUse::kNever;
 
@@ -157,6 +162,7 @@ void Layer::propose(comm::Proposal& proposal, const Tensors& qkv,
   const at::Tensor& q = qkv[0];
   proposal.add("the attention", attention_.name());
   proposal.add("the heads and KV heads", std::pair(whole_.num_heads(), whole_.num_kv_heads()));
+  proposal.add("ring_size", MeshAccess::ring(mesh_).text());
   proposal.add("head_chunks", or_unset(head_chunks_));
   proposal.add("the batch size", q.size(0));
   proposal.add("the head dim", q.size(3));
@@ -185,7 +191,7 @@ Schedule Layer::schedule(int64_t batch, const std::vector<int64_t>& tokens,
   return Schedule({.heads = HeadPlan(whole_.num_heads(), whole_.num_kv_heads(),
                                      {.model_size = mesh_.model().size(),
                                       .model_rank = mesh_.model().rank(),
-                                      .ulysses_size = group.size() / ring_size(options)}),
+                                      .ulysses_size = group.size() / ring_size(options, sharding)}),
                    .shards = sharding != nullptr ? ShardingAccess::shards(*sharding)
                                                  : contiguous_shards(tokens),
                    .rank = group.rank(),
@@ -214,6 +220,8 @@ at::Tensor Layer::forward(Tensors qkv, const AttentionOptions& options, const Sh
           ShardingAccess::check(*sharding, group, q.size(1));
           take_mask("key_mask", call.key_mask, sharding->key_mask());
           take_mask("document_ids", call.document_ids, sharding->document_ids());
+        } else {
+          ShardingAccess::warn_if_ring(mesh_, "DistributedAttention");
         }
         call = definition.with_defaults(call);
         if (!training) call.dropout = 0;

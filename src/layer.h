@@ -39,7 +39,7 @@ class Layer {
   void propose(comm::Proposal& proposal, const Tensors& qkv, const AttentionOptions& options) const;
   [[nodiscard]] at::Tensor shared_seed(const at::Tensor& like) const;
   /// Throws if the options cannot run on the mesh's ring, or need one and cannot have it.
-  [[nodiscard]] int ring_size(const AttentionOptions& options) const;
+  [[nodiscard]] int ring_size(const AttentionOptions& options, const Sharding* sharding) const;
 
   Mesh mesh_;
   HeadPlan whole_;  // For a Ulysses group of one.

@@ -55,14 +55,19 @@ class Pass {
       if (end_of(placement.key_positions.back()) <= placement.query_positions.front().first) {
         options.causal = false;
       }
-      kernel(qkv, options, placement, attention::Step{.await_transfer = await_transfer});
+      kernel(
+          qkv, options, placement,
+          attention::Step{.await_transfer = await_transfer, .document_bounds = &document_bounds_});
     });
   }
 
   Tensors finish(const char* operation) {
     pipeline_.stage();
-    Tensors shards = exchange_.take_shards(call_.token_major);
-    call_.together(operation, [&] { pipeline_.rethrow(); });
+    Tensors shards;
+    call_.together(operation, [&] {
+      pipeline_.rethrow();
+      shards = exchange_.take_shards(call_.token_major);
+    });
     return shards;
   }
 
@@ -72,6 +77,7 @@ class Pass {
   const AttentionOptions& options_;
   Pipeline pipeline_;
   HeadExchange exchange_;
+  at::Tensor document_bounds_;
 };
 
 /// A rank's own block comes first, so that the ring's first transfer is hidden too.
@@ -104,9 +110,7 @@ class ForwardPass : Pass {
 
   ForwardResult attend(size_t index, const at::Tensor& q, const Tensors& own_kv) {
     ForwardResult result;
-    if (schedule_.has_ring()) {
-      result = attention::empty_forward(q, options_, schedule_.placement(index, 0));
-    }
+
     KeyRing ring(schedule_, pipeline_, own_kv);
     Tensors next_kv = ring.fetch(0);
     for (size_t step = 0; step < schedule_.steps.size(); ++step) {
@@ -119,6 +123,8 @@ class ForwardPass : Pass {
       stage(index, step, q, kv,
             [&](const Tensors& qkv, const AttentionOptions& options, const Placement& placement,
                 attention::Step part) {
+              if (schedule_.has_ring() && step == 0)
+                result = attention::empty_forward(q, options, placement);
               part.forward = rows(result, schedule_.steps[step].pairing.queries);
               const ForwardResult own = attention::forward_step(qkv, options, placement, part);
               if (!schedule_.has_ring()) result = own;
@@ -204,7 +210,6 @@ class BackwardPass : Pass {
     const ForwardResult forward{.out = take(index, kOut), .lse = take(index, kLse)};
     const bool sums_kv = schedule_.has_ring() || chunk(index).shares_kv();
     Gradients grads;
-    if (schedule_.has_ring()) grads.q = zero_sums_like(q);
 
     for (size_t n = 0; n < schedule_.steps.size(); ++n) {
       const size_t step = nth_step(n);
@@ -222,6 +227,7 @@ class BackwardPass : Pass {
       stage(index, step, q, kv,
             [&](const Tensors& qkv, const AttentionOptions& options, const Placement& placement,
                 attention::Step part) {
+              if (schedule_.has_ring() && !grads.q.defined()) grads.q = zero_sums_like(q);
               const TokenRun queries = schedule_.steps[step].pairing.queries;
               part.gradients = {.q = rows(grads.q, queries), .k = grads.k, .v = grads.v};
               const Gradients terms =

@@ -108,7 +108,11 @@ at::Tensor gather(const Mesh& mesh, const at::Tensor& shard, const Sharding* sha
                 "the shard is on {}, but the mesh was made for {}", shard.device().str(),
                 mesh.device().str());
         proposal.tokens = shard.size(dim);
-        if (sharding != nullptr) ShardingAccess::check(*sharding, group, proposal.tokens);
+        if (sharding != nullptr) {
+          ShardingAccess::check(*sharding, group, proposal.tokens);
+        } else {
+          ShardingAccess::warn_if_ring(mesh, "gather_sequence");
+        }
         proposal.add("the sharding", ShardingAccess::outline(sharding));
         proposal.add("the other dimensions", shard.narrow(dim, 0, 0).sizes().vec());
         proposal.add("the dtype", c10::toString(shard.scalar_type()));
@@ -145,6 +149,14 @@ void ShardingAccess::check(const Sharding& sharding, const Communicator& group, 
   const int64_t expected = count_tokens(sharding.runs(group.rank()));
   require(tokens == expected, "the sharding gives this rank {} tokens, but the tensor has {}",
           expected, tokens);
+}
+
+void ShardingAccess::warn_if_ring(const Mesh& mesh, const char* operation) {
+  if (mesh.ring_size() == 1 || mesh.sequence().rank() != 0) return;
+  TORCH_WARN_ONCE(
+      operation,
+      " got no sharding, so it takes the shards to follow each other in rank order. On this mesh "
+      "with a ring, those of shard_batch do not: if they are from there, pass their sharding.");
 }
 
 std::string ShardingAccess::outline(const Sharding* sharding) {

@@ -128,8 +128,10 @@ void KernelCall::describe_mask(kernels::Mask& mask) {
   mask.band = problem_.band();
   mask.sequence_length = static_cast<int>(problem_.placement.sequence_length);
   if (problem_.document_ids.defined()) {
-    documents_ = document_bounds(problem_);
-    mask.documents = static_cast<const kernels::Interval*>(documents_.const_data_ptr());
+    at::Tensor& bounds =
+        problem_.step.document_bounds != nullptr ? *problem_.step.document_bounds : documents_;
+    if (!bounds.defined()) bounds = document_bounds(problem_);
+    mask.documents = static_cast<const kernels::Interval*>(bounds.const_data_ptr());
   }
   if (problem_.key_mask.defined()) {
     key_mask_ = problem_.key_mask.contiguous();

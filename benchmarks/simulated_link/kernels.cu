@@ -67,8 +67,16 @@ __global__ void generate_kernel(Region region, uint32_t series) {
 
 cudaError_t occupy_link(const Copies& copies, double seconds, cudaStream_t stream) {
   cudaFuncSetAttribute(link_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kLinkSharedBytes);
-  link_kernel<<<kLinkBlocks, kLinkThreads, kLinkSharedBytes, stream>>>(copies, seconds * 1e9);
-  return cudaGetLastError();
+  // On Hopper NCCL's blocks come in clusters of four, which need neighbouring multiprocessors.
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension,
+                              .val = {.clusterDim = {4, 1, 1}}};
+  int device = 0;
+  int has_clusters = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device);
+  const cudaLaunchConfig_t config{kLinkBlocks, kLinkThreads, kLinkSharedBytes,
+                                  stream,      &cluster,     has_clusters != 0};
+  return cudaLaunchKernelEx(&config, link_kernel, copies, static_cast<uint64_t>(seconds * 1e9));
 }
 
 cudaError_t generate(const Region& region, uint32_t series, cudaStream_t stream) {

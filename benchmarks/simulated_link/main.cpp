@@ -130,8 +130,10 @@ void ulysses() {
     fmt::print("  {:<22}{:8.2f} ms\n", "local attention alone", times[0]);
     const std::array names{"", "layer", "layer without overlap", "baseline"};
     for (size_t n = 1; n < contenders.size(); ++n) {
-      fmt::print("  {:<22}{:8.2f} ms{:7.3f}x, temporary buffers {:.0f} MB\n", names[n], times[n],
-                 times[n] / times[0], measure_memory(contenders[n]).temporary / 1e6);
+      const Measured memory = measure_memory(contenders[n]);
+      fmt::print("  {:<22}{:8.2f} ms{:7.3f}x, temporary buffers {:.0f} MB, peak {:.0f} MB\n",
+                 names[n], times[n], times[n] / times[0], memory.temporary / 1e6,
+                 memory.peak / 1e6);
     }
   }
 }

@@ -125,6 +125,27 @@ TEST_F(Failure, WhatARingCannotTake) {
   expect_error(with({.kernel = Kernel::kCudnn}), {"kernel cannot run in a ring"});
 }
 
+TEST_F(Failure, AKernelThatFailsInTheMidstOfTheSchedule) {
+  // Only rank 1 has tokens, so in a ring only it reaches a kernel, which refuses float32.
+  const at::Tensor x = at::zeros({1, is_odd_one() ? 16 : 0, 16, 16}, device());
+  for (const int ring : {1, world_size()}) {
+    const detail::Layer layer(with_ring(all(), ring), 16, 16, false, flash_attention(), 2);
+    expect_error(
+        [&] {
+          static_cast<void>(layer.forward({x, x, x}, {.kernel = Kernel::kHopper}, nullptr, true));
+        },
+        {ring > 1 ? "forward failed on rank 1" : "", "the hopper kernel"});
+  }
+}
+
+TEST_F(Failure, RingsThatDiffer) {
+  const detail::Layer layer(with_ring(all(), is_odd_one() ? world_size() : 1), 8, 8, false,
+                            flash_attention());
+  expect_error(
+      [&] { static_cast<void>(layer.forward({shard(), shard(), shard()}, {}, nullptr, true)); },
+      {"disagree on ring_size", "rank 0 has 1"});
+}
+
 TEST_F(Failure, ShardingsThatDiffer) {
   const at::Tensor tokens = at::zeros({2, int64_t{16} * world_size()}, at::kLong);
   const auto with = [&](const Mesh& on, const at::Tensor& ids) {

@@ -149,6 +149,19 @@ TEST_F(Overlap, SumsTheChunksOfAVendorKernel) {
                     {.head_chunks = 3});
 }
 
+TEST_F(Overlap, SharesOutWorkBetweenEarlyAndLateBlocks) {
+  if (!is_hopper()) GTEST_SKIP() << "needs a Hopper GPU";
+  if (world_size() > 2) GTEST_SKIP() << "runs with two ranks";
+  // More items than multiprocessors, in wide and in narrow kernels.
+  for (const int ring : {1, 2}) {
+    for (const AttentionOptions& options :
+         {AttentionOptions{.deterministic = true}, {}, {.window = 40}}) {
+      check_distributed(with_ring(mesh(2), ring), flash_attention(),
+                        {{10, 640, 16, 16, 64}, at::kBFloat16, options}, {.head_chunks = 2});
+    }
+  }
+}
+
 TEST_F(Overlap, ReadsNoBufferBeforeItHasArrived) {
   for (const int ring : ring_sizes()) {
     const int64_t ulysses = world_size() / ring;

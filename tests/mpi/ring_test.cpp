@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "src/layer.h"
+#include "src/schedule.h"
 #include "tests/mpi/harness.h"
 
 namespace seqweave::test {
@@ -77,6 +78,16 @@ TEST_F(Ring, IsChosenWhereRanksOutnumberHeads) {
   for (const int64_t heads : {1, 2}) {
     check_distributed(on, flash_attention(), {{2, 75, heads, 1}, at::kFloat, {.causal = true}});
   }
+}
+
+TEST_F(Ring, EvensOutHeadsUnlessTheShardsWouldMakeItUneven) {
+  NEEDS_GROUPS_OF(2);
+  const detail::Layer layer(mesh(2), 3, 3, false, flash_attention());
+  const Sharding zigzag =
+      shard_batch(with_ring(mesh(2), 2), {.tokens = at::arange(8).unsqueeze(0)}).sharding;
+  EXPECT_TRUE(layer.schedule(1, {4, 4}, nullptr, {.causal = false}).has_ring());
+  EXPECT_FALSE(layer.schedule(1, {4, 4}, nullptr, {.causal = true}).has_ring());
+  EXPECT_TRUE(layer.schedule(1, {}, &zigzag, {.causal = true}).has_ring());
 }
 
 TEST_F(Ring, ShardsServeAPlainAttentionToo) {

@@ -78,7 +78,7 @@ class Trainer(transformers.Trainer):
         if not prediction_loss_only:
             raise ValueError(
                 "this Trainer evaluates the loss only, because no rank has all logits; for "
-                "predictions, call the model and seqweave.gather_sequence"
+                "predictions, call the model and seqweave.gather_sequence with the batch's sharding"
             )
         self.gather_function = self._loss_for_each_sample
         with torch.no_grad(), self.compute_loss_context_manager():
