@@ -216,7 +216,9 @@ int Job::run(const std::function<int()>& body) const {
   MPI_Ibarrier(failures_, &all_failed);
   const bool is_everywhere = completes_within(kWaitForAll, all_failed);
   const bool speaks = is_everywhere ? rank_ == 0 : is_first_to_fail(failures_, rank_, size_);
-  if (speaks) print_error(is_everywhere ? outcome.error : located_error);
+  // Where a bad config came to light is of no interest, if it did on every rank.
+  const bool is_plain = is_everywhere && outcome.status == kUsageFailure;
+  if (speaks) print_error(is_plain ? outcome.error : located_error);
   watchdog::expect_exit(outcome.status, {});
   if (is_everywhere) return outcome.status;
   if (!speaks) std::this_thread::sleep_for(2 * kWaitForAll);  // Until that rank has aborted.

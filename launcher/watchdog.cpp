@@ -75,7 +75,8 @@ void watch() {
     now.waited += std::min<Seconds>(last - before, 1s);
     check_deadline(now);
     // When a rank dies, a launcher sends the others SIGTERM, and SIGKILL before any wait times out.
-    if (stop_signal() == SIGTERM && !now.failure && !std::exchange(told_of_signal, true)) {
+    const bool is_explained = now.failure && now.failure->error.empty();
+    if (stop_signal() == SIGTERM && !is_explained && !std::exchange(told_of_signal, true)) {
       fmt::print(stderr, "seqweave: note: SIGTERM reached {}\n", now.whereabouts());
     }
   }

@@ -34,6 +34,7 @@ is_present() {
     nlohmann-json3-dev) has_header nlohmann/json.hpp ;;
     libcli11-dev) has_header CLI/CLI.hpp ;;
     libgtest-dev) has_header gtest/gtest.h ;;
+    libclang-rt-22-dev) compgen -G "$(clang++-22 -print-resource-dir)/lib/*/libclang_rt.fuzzer*" ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) command -v "$1" ;;
   esac >/dev/null 2>&1

@@ -1,13 +1,14 @@
 find_package(GTest REQUIRED)
 
-# Configs, layouts and tile plans: no torch and no MPI.
+# Configs, layouts, tile plans and file formats: no torch and no MPI.
 add_executable(host_tests
   host/config_test.cpp
   host/layout_test.cpp
+  host/storage_test.cpp
   host/strategy_test.cpp
   host/tile_plan_test.cpp)
 target_link_libraries(host_tests PRIVATE
-  seqweave_config seqweave_layout seqweave_internal nlohmann_json::nlohmann_json GTest::gtest_main)
+  seqweave_config seqweave_layout seqweave_storage GTest::gtest_main)
 add_test(NAME host COMMAND host_tests)
 
 # Everything with tensors. It runs on the GPU where there is one, and starts slowly, so one launch
@@ -25,6 +26,12 @@ add_executable(mpi_tests
   mpi/reference.cpp
   mpi/training_test.cpp)
 target_link_libraries(mpi_tests PRIVATE seqweave_job GTest::gtest)
+
+# Small programs that tests/program starts.
+foreach(driver decoder_logits faulty_job long_run)
+  add_executable(${driver} drivers/${driver}.cpp)
+  target_link_libraries(${driver} PRIVATE seqweave_model)
+endforeach()
 
 set(SEQWEAVE_TEST_RANKS "1;2;3;4" CACHE STRING "The rank counts that the MPI tests run with")
 foreach(ranks IN LISTS SEQWEAVE_TEST_RANKS)

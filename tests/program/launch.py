@@ -8,6 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 PROGRAM = BUILD / "seqweave"
+DRIVERS = BUILD / "tests"
 MPIRUN = ROOT / "scripts" / "mpirun"
 
 
@@ -19,12 +20,26 @@ def run(*command, status=0, **options):
     return result
 
 
-def seqweave(command, config, settings=None, *, ranks=None, flags=("--json",), status=0):
-    words = [PROGRAM, command, ROOT / "configs" / config, *flags]
-    for key, value in (settings or {}).items():
-        words += ["--set", f"{key}={json.dumps(value, default=os.fspath)}"]
-    return run(*([MPIRUN, "-n", ranks] if ranks else []), *words, status=status)
+def overrides(settings):
+    return [
+        word
+        for key, value in (settings or {}).items()
+        for word in ["--set", f"{key}={json.dumps(value, default=os.fspath)}"]
+    ]
+
+
+def words(command, config, settings=None, *, ranks=None, flags=("--json",)):
+    launcher = [MPIRUN, "-n", ranks] if ranks else []
+    return [*launcher, PROGRAM, command, ROOT / "configs" / config, *flags, *overrides(settings)]
+
+
+def seqweave(command, config, settings=None, *, status=0, **options):
+    return run(*words(command, config, settings, **options), status=status)
 
 
 def records(result):
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def column(steps, key):
+    return [step[key] for step in steps]

@@ -1,3 +1,5 @@
+import importlib.metadata
+
 import pytest
 from launch import MPIRUN, PROGRAM, ROOT, records, run, seqweave
 
@@ -50,6 +52,7 @@ def test_layout_needs_no_mpirun():
         ({"attention.type": "flush"}, '"flush" is not known'),
         ({"attention.scale": 1e-40}, "scale must be from"),
         ({"train.data": "no-such-text"}, "no-such-text"),
+        ({"model.hidden_size": 2**15, "model.num_hidden_layers": 4096}, "GB on each rank"),
     ],
 )
 def test_a_bad_config_is_reported_once_with_status_two(settings, message):
@@ -60,15 +63,43 @@ def test_a_bad_config_is_reported_once_with_status_two(settings, message):
 
 def test_an_error_on_some_ranks_ends_the_others():
     good = [PROGRAM, "train", ROOT / "configs" / "default.json"]
-    bad = [*good, "--set", "train.data=no-such-text"]
+    bad = [PROGRAM, "train", "no-such-config.json"]
     result = run(MPIRUN, "-n", 1, *good, ":", "-n", 2, *bad, status=2)
     assert result.stderr.count("seqweave: error: ") == 1
-    assert "rank 1: train.data" in result.stderr
+    assert "rank 1: no-such-config.json" in result.stderr
+
+
+def test_doctor_needs_no_config_and_no_mpirun():
+    [result] = records(run(PROGRAM, "doctor", "--json"))
+    assert result["ok"] is True
+    assert importlib.metadata.version("torch").startswith(result["pytorch"])
+    assert run(MPIRUN, "--version").stdout.split()[3] in result["mpi"]
+    assert result["gpus"] or result["why_no_gpu"]
+    assert bool(result["architectures"]) == bool(result["cuda"])
+    runs = {entry["type"]: entry["runs"] for entry in result["attention"]}
+    assert runs.keys() == {"dense", "flash", "block_sparse"}
+    assert ("tiled" in runs["flash"]) == (not result["gpus"])
+    assert "all_to_all" not in result
+    assert runs["flash"] in run(PROGRAM, "doctor").stdout
+
+
+def test_doctor_tests_an_all_to_all_under_mpirun():
+    [result] = records(seqweave("doctor", "flash.json", ranks=3))
+    assert result["all_to_all"]["ranks"] == 3
+    assert result["all_to_all"]["transport"] == ("NCCL" if result["gpus"] else "MPI")
+
+
+def test_doctor_fails_for_a_kernel_that_cannot_run_and_gives_the_fix():
+    settings = {"attention.kernel": "hopper", "train.dtype": "float32"}
+    [result] = records(seqweave("doctor", "flash.json", settings, status=1))
+    [problem] = result["problems"]
+    assert problem.startswith("flash cannot run: the hopper kernel")
+    assert "; set " in problem
 
 
 def test_usage():
     assert "layout" in run(PROGRAM, "--help").stdout
-    assert "train, check, bench or layout" in run(PROGRAM, "fly", status=2).stderr
+    assert "train, check, bench" in run(PROGRAM, "fly", status=2).stderr
     assert run(MPIRUN, "-n", 2, PROGRAM, "train", status=2).stderr.count("CONFIG is required") == 1
 
 

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
-from launch import ROOT, records, run, seqweave
+from launch import ROOT, column, records, run, seqweave
 
 PER_HEAD_LAYOUT = {
     "mode": "fixed",
@@ -17,10 +17,6 @@ def train(settings, data=1, sequence=1, model=1):
     sizes = {"sequence_parallel_size": sequence, "model_parallel_size": model}
     ranks = data * sequence * model
     return records(seqweave("train", "default.json", settings | sizes, ranks=ranks))
-
-
-def column(steps, key):
-    return [step[key] for step in steps]
 
 
 def assert_same_run(steps, expected):
