@@ -163,6 +163,7 @@ class Examination {
     const std::string dtype(c10::getDtypeNames(scalar_type(config.train.dtype)).first);
     line("attention",
          fmt::format("on {}, in {} with heads of {}", device_name, dtype, config.model.head_dim));
+    const bool has_fused_kernels = device.is_cuda() && gpu::describe(device.index()).major >= 8;
     const std::vector<std::string> used = config::attention_types(config);
     std::set<std::string> types{"dense", "flash", "block_sparse"};
     types.insert(used.begin(), used.end());
@@ -173,7 +174,7 @@ class Examination {
       try {
         const std::string choice = explain(make_attention(config), config, Mesh(device));
         entry["runs"] = choice;
-        const std::string fix = fix_for(choice);
+        const std::string fix = has_fused_kernels ? fix_for(choice) : "";
         if (!fix.empty()) entry["fix"] = fix;
         line("", fix.empty() ? choice : fmt::format("{}; for more speed, {}", choice, fix));
       } catch (const Error& error) {

@@ -34,6 +34,10 @@ std::optional<std::string> our_name_for(const std::string& key) {
        "sparse_attention"},
       {std::regex("attention_?(config|type)|attn"), "attention"},
       {std::regex("training|train_?config"), "train"},
+      // Were these merely ignored, a run would save nothing, or train the wrong model.
+      {std::regex("output"), "train.output"},
+      {std::regex("save_every"), "train.save_every"},
+      {std::regex("init_from"), "train.init_from"},
       {std::regex("model_?config"), "model"}};
   std::string name = lower_case(key.substr(0, 64));
   std::ranges::replace(name, '-', '_');
@@ -201,6 +205,11 @@ void check_random_blocks(const SparsityConfig& sparse, const Config& config) {
 /// The config.json in `train.init_from`, under what the job's own `model` section says.
 Json model_over_pretrained(const Json& own, Config& config) {
   const fs::path file = config.train.init_from / "config.json";
+  std::error_code ignored;
+  require<ConfigError>(fs::exists(file, ignored),
+                       "train.init_from must be a model's folder or a checkpoint, such as "
+                       "run1/latest, but there is no {}",
+                       file.string());
   Json model;
   try {
     model = pretrained_model_section(load_json(file), config.notices);

@@ -63,6 +63,9 @@ std::string_view hint_at(std::string_view text, size_t offset) {
   if (rest.starts_with("True") || rest.starts_with("False") || rest.starts_with("None")) {
     return " (JSON writes true, false and null)";
   }
+  if (rest.starts_with("NaN") || rest.starts_with("Infinity")) {
+    return " (JSON has no NaN or Infinity)";
+  }
   if (rest.starts_with("\u00a0")) return " (that is a no-break space; type a plain one)";
   if (rest.starts_with("\u201c") || rest.starts_with("\u201d")) {
     return " (that is a curly quote; type a straight one)";

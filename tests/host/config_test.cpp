@@ -85,6 +85,7 @@ TEST(Config, NamesWhatIsWrongWithTheText) {
   expect_refused(std::string_view("{\0}\0", 4), {"UTF-16"});
   expect_refused(R"({"attention": {"window": None}})", {"true, false and null"});
   expect_refused("{\u201ctrain\u201d: {}}", {"curly quote"});
+  expect_refused(R"({"timeout_seconds": Infinity})", {"no NaN or Infinity"});
   expect_refused("{\u00a0}", {"no-break space"});
   expect_refused(std::string(100000, '['), {"nests"});
   expect_refused(R"({"timeout_seconds": 1e999})", {"overflow"});
@@ -109,6 +110,7 @@ TEST(Config, SuggestsTheKeyThatWasMeant) {
   expect_refused(R"({"sequence_parallel_degree": 4})", {"\"sequence_parallel_size\""});
   expect_refused(R"({"sequence_paralel_size": 4})", {"\"sequence_parallel_size\""});
   expect_refused(R"({"model-parallel-size": 4})", {"\"model_parallel_size\""});
+  expect_refused(R"({"output": "run1"})", {"\"train.output\""});
   expect_refused(R"({"trian": {}})", {"\"train\""});
   expect_refused(R"({"tensor_parallel": {"tp_size": 2}})", {"\"autotp_size\""});
   expect_refused(R"({"sparsity_config": {}})", {"\"sparse_attention\""});
@@ -253,6 +255,8 @@ TEST(Config, TakesTheModelFromAPretrainedFolderUnderItsOwnKeys) {
   EXPECT_EQ(replaced.rope_scaling.factor, 1);
   expect_error<ConfigError>([&] { load(R"("quantization_config": {})"); },
                             {"config.json", "quantization_config"});
+  expect_error<ConfigError>([&] { load("", {"train.init_from=org/model"}); },
+                            {"a model's folder", "org/model/config.json"});
   fs::remove_all(folder);
   EXPECT_FALSE(Config::parse(R"({"model": {"hidden_size": 64}})").describes_model);
 }

@@ -33,6 +33,8 @@ class Running:
                 stderr=err,
                 env=os.environ | {"SEQWEAVE_TEST_JOB": self.mark},
                 start_new_session=True,
+                # A shell's background jobs inherit an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def __enter__(self):
