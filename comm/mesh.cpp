@@ -45,11 +45,13 @@ comm::MeshShape comm::mesh_shape(const Config& config, int ranks) {
           .model = static_cast<int>(model)};
 }
 
-int comm::auto_ring_size(int64_t heads, int sequence_size, RingUse use) {
+int comm::auto_ring_size(int64_t heads, int sequence_size, int model_size, RingUse use) {
+  constexpr int kNodeRanks = 8;
   if (use == RingUse::kNever) return 1;
   for (int ring = 1; ring < sequence_size; ++ring) {
     if (sequence_size % ring != 0) continue;
     const int64_t ulysses = sequence_size / ring;
+    if (ring > 1 && ulysses * model_size > kNodeRanks) continue;
     const int64_t busiest = (heads + ulysses - 1) / ulysses;
     const bool is_balanced = 100 * busiest * ulysses < 115 * heads;
     if (ulysses <= heads && (is_balanced || use == RingUse::kBeyondHeads)) return ring;
@@ -85,7 +87,7 @@ comm::Ring comm::ring_of(const Config& config, int sequence_size, int model_size
   if (config.ring_size) return fixed_ring(*config.ring_size, sequence_size);
   if (!config.describes_model) return {};
   return {.size = auto_ring_size(config.model.num_attention_heads / model_size, sequence_size,
-                                 ring_use(config.attention))};
+                                 model_size, ring_use(config.attention))};
 }
 
 }  // namespace seqweave

@@ -23,9 +23,10 @@ bool is_plain(const AttentionConfig& attention);
 /// When `"auto"` takes a ring.
 enum class RingUse { kNever, kBeyondHeads, kToBalanceHeads };
 
-/// The smallest ring that leaves no rank without a head or, to balance them, none with 15% more
-/// than the mean. `heads` are those of one model rank.
-int auto_ring_size(int64_t heads, int sequence_size, RingUse use);
+/// 1 if that leaves no rank without a head or, to balance them, none with 15% more than the mean.
+/// Else the smallest such ring whose Ulysses groups fit a node of eight GPUs. `heads` are those of
+/// one model rank.
+int auto_ring_size(int64_t heads, int sequence_size, int model_size, RingUse use);
 
 /// Ring attention rounds differently on each mesh, and vendor kernels cannot run it.
 RingUse ring_use(bool deterministic, Kernel kernel);

@@ -129,7 +129,8 @@ int Layer::ring_size(const AttentionOptions& options, const Sharding* sharding) 
   const int ranks = mesh_.sequence().size();
   const int64_t heads = local_heads().query.count;
   const comm::Ring ring = MeshAccess::ring(mesh_);
-  const int size = ring.is_fixed ? ring.size : comm::auto_ring_size(heads, ranks, use);
+  const int size =
+      ring.is_fixed ? ring.size : comm::auto_ring_size(heads, ranks, mesh_.model().size(), use);
   require<ConfigError>(size == 1 || obstacle.empty(), "ring_size is {}, but {}", size, obstacle);
   if (ranks / size <= heads) return size;
   fail<ConfigError>(

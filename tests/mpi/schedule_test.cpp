@@ -154,13 +154,15 @@ TEST_F(Plans, HoldMemoryInProportionToTheShard) {
 TEST_F(Plans, TakeARingOnlyWhereHeadsAreUnevenOrTooFew) {
   using comm::auto_ring_size;
   using enum comm::RingUse;
-  EXPECT_EQ(auto_ring_size(32, 8, kToBalanceHeads), 1);
-  EXPECT_EQ(auto_ring_size(7, 4, kToBalanceHeads), 1);
-  EXPECT_EQ(auto_ring_size(9, 4, kToBalanceHeads), 2);
-  EXPECT_EQ(auto_ring_size(9, 4, kBeyondHeads), 1);
-  EXPECT_EQ(auto_ring_size(32, 4096, kToBalanceHeads), 128);
-  EXPECT_EQ(auto_ring_size(2, 3, kBeyondHeads), 3);
-  EXPECT_EQ(auto_ring_size(2, 3, kNever), 1);
+  EXPECT_EQ(auto_ring_size(32, 8, 1, kToBalanceHeads), 1);
+  EXPECT_EQ(auto_ring_size(7, 4, 1, kToBalanceHeads), 1);
+  EXPECT_EQ(auto_ring_size(9, 4, 1, kToBalanceHeads), 2);
+  EXPECT_EQ(auto_ring_size(9, 4, 1, kBeyondHeads), 1);
+  EXPECT_EQ(auto_ring_size(32, 4096, 1, kToBalanceHeads), 512);
+  EXPECT_EQ(auto_ring_size(32, 32, 1, kToBalanceHeads), 1);
+  EXPECT_EQ(auto_ring_size(16, 64, 2, kToBalanceHeads), 16);
+  EXPECT_EQ(auto_ring_size(2, 3, 1, kBeyondHeads), 3);
+  EXPECT_EQ(auto_ring_size(2, 3, 1, kNever), 1);
   // The default model says nothing about the caller's.
   EXPECT_EQ(comm::ring_of(Config::parse("{}"), 16, 1).size, 1);
   EXPECT_EQ(comm::ring_of(Config::parse(R"({"model": {"num_attention_heads": 8}})"), 16, 2).size,

@@ -77,7 +77,7 @@ def test_plan_gives_each_split_with_its_bytes():
 def test_plan_marks_the_ring_that_auto_takes_beside_the_configs_own():
     result = plan(4096, LLAMA | {"ring_size": 256, "model_parallel_size": 2})
     assert (result["ulysses_size"], result["ring_size"], result["tokens_per_rank"]) == (8, 256, 64)
-    assert [split["ring_size"] for split in result["splits"] if split["auto"]] == [128]
+    assert [split["ring_size"] for split in result["splits"] if split["auto"]] == [512]
 
 
 @pytest.mark.parametrize(
