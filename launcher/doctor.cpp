@@ -29,11 +29,12 @@ std::string mpi_version() {
 
 /// What to do about the reasons that a kernel gave for declining; empty if they are the mask's.
 std::string fix_for(const std::string& reasons) {
-  constexpr std::array<std::pair<const char*, const char*>, 4> kFixes{
+  constexpr std::array<std::pair<const char*, const char*>, 5> kFixes{
       {{"needs bfloat16", "set train.dtype to \"bfloat16\" or \"float16\""},
        {"has no code",
         "build on a machine with this GPU, or add it to SEQWEAVE_CUDA_ARCHITECTURES"},
        {"takes head dims", "use a smaller model.head_dim"},
+       {"runs only on an NVIDIA GPU", "set attention.kernel to \"auto\""},
        {"was asked for", "set attention.kernel to \"auto\""}}};
   for (const auto& [reason, fix] : kFixes) {
     if (reasons.find(reason) != std::string::npos) return fix;

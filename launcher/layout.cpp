@@ -71,6 +71,12 @@ void draw_patterns(const BlockTable& table, const Report& report) {
 int draw_layout(const Config& config, const Report& report) {
   require<ConfigError>(config.sparse_attention.has_value(),
                        "the config has no \"sparse_attention\" section to draw");
+  const auto size =
+      layout::TableShape::checked(config.sparse_attention.value().block, config.train.seq_len,
+                                  config.model.num_attention_heads);
+  require<ConfigError>(!report.wants_json() ||
+                           1.0 * size.num_heads * size.blocks() * size.blocks() <= kMostJsonBytes,
+                       "the layout is too large to print as JSON; lower train.seq_len");
   const std::vector<int32_t> words =
       layout::encode_mode(config.sparse_attention.value(), config.model.num_attention_heads,
                           config.train.seq_len, config.model_parallel_size);
@@ -83,8 +89,6 @@ int draw_layout(const Config& config, const Report& report) {
     draw_patterns(table, report);
     return 0;
   }
-  require<ConfigError>(1.0 * shape.num_heads * shape.blocks() * shape.blocks() <= kMostJsonBytes,
-                       "the layout is too large to print as JSON; lower train.seq_len");
   Json heads = Json::array();
   for (int head = 0; head < shape.num_heads; ++head) {
     heads.push_back(rows_of(table, table.pattern(head)));

@@ -26,7 +26,7 @@ std::optional<uint64_t> step_of(const std::string& name) {
   return error == std::errc() && end == last ? std::optional(step) : std::nullopt;
 }
 
-const fs::path& created(const fs::path& folder) {
+fs::path created(fs::path folder) {
   std::error_code error;
   fs::create_directories(folder, error);
   require(!error, "cannot make the folder {}: {}", folder.string(), error.message());

@@ -9,7 +9,7 @@ import zlib
 
 import numpy
 import pytest
-from launch import ROOT, column, overrides, records, seqweave, words
+from launch import ROOT, column, overrides, records, run, seqweave, words
 from running import Running
 from safetensors.numpy import load_file
 
@@ -104,7 +104,7 @@ def test_float16_resumes_with_its_loss_scale(tmp_path):
     assert any(column(expected, "grad_norm")[4:])
     settings["train.output"] = tmp_path
     steps = records(train(settings | {"train.steps": 4})) + records(train(settings, flags=RESUME))
-    norms = [[norm or 0 for norm in column(run, "grad_norm")] for run in [steps, expected]]
+    norms = [[norm or 0 for norm in column(leg, "grad_norm")] for leg in [steps, expected]]
     assert norms[0] == pytest.approx(norms[1], rel=1e-2)
 
 
@@ -195,6 +195,15 @@ def test_the_run_script_gives_the_job_time_to_save(tmp_path, number):
         assert job.finish() == 0
         assert "stopped by SIGUSR1" in job.stderr
         assert whole_checkpoints(tmp_path) == [job.steps[-1]["step"]]
+
+
+def test_the_run_script_hands_on_the_status_and_takes_the_job_with_it(old_run, tmp_path):
+    command = [ROOT / "scripts" / "run", "--json", *overrides(ENDLESS | {"train.output": old_run})]
+    run(*command, status=2)
+    with Running([*command, "--resume"], tmp_path) as job:
+        job.wait_for_lines(1)
+        job.launcher.kill()
+        assert job.finish(within=10) == -signal.SIGKILL
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
