@@ -11,6 +11,7 @@ add_library(seqweave_hopper_kernels OBJECT
   attention/kernels/sm90/forward.cu
   attention/kernels/sm90/key_value_gradient.cu
   attention/kernels/sm90/query_gradient.cu
+  attention/kernels/sm90/room.cu
   attention/kernels/sm90/tensor_maps.cu)
 target_link_libraries(seqweave_hopper_kernels PRIVATE seqweave_internal)
 set_target_properties(seqweave_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -5,6 +5,7 @@
 
 #include "attention/kernels/common/launch.cuh"
 #include "attention/kernels/sm90/pipeline.cuh"
+#include "attention/kernels/sm90/room.h"
 #include "attention/kernels/sm90/scratch.cuh"
 
 #define SEQWEAVE_TRY(call) \
@@ -71,16 +72,6 @@ __global__ __launch_bounds__(V::kThreads, V::kBlocksPerSm) void persistent_kerne
   }
 }
 
-/// Makes later work on `waiting` wait for what `other` holds now.
-inline cudaError_t wait_for_stream(cudaStream_t waiting, cudaStream_t other) {
-  cudaEvent_t event;
-  SEQWEAVE_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-  cudaError_t result = cudaEventRecord(event, other);
-  if (result == cudaSuccess) result = cudaStreamWaitEvent(waiting, event);
-  cudaEventDestroy(event);
-  return result;
-}
-
 /// Starts as many blocks as run at once.
 template <class V, class Block, class Arguments>
 cudaError_t launch_persistent(Arguments arguments, const Work& work, void* scratch,
@@ -99,7 +90,7 @@ cudaError_t launch_persistent(Arguments arguments, const Work& work, void* scrat
   SEQWEAVE_TRY(cudaMemsetAsync(scratch, 0, work.counter_bytes(), streams.main));
   if (streams.late_multiprocessors == 0) return start(early, streams.main);
 
-  SEQWEAVE_TRY(wait_for_stream(streams.late, streams.main));
+  SEQWEAVE_TRY(make_room(streams));
   SEQWEAVE_TRY(start(early, streams.main));
   arguments.scratch.queue.is_late = true;
   SEQWEAVE_TRY(start(work.blocks - early, streams.late));
