@@ -48,7 +48,7 @@ def test_layout_needs_no_mpirun():
         ({"sequence_parallel_degree": 2}, 'did you mean "sequence_parallel_size"'),
         ({"sequence_parallel_size": 2}, "does not divide the job's 3 ranks"),
         ({"sequence_parallel_size": 1}, "train.batch_size 4 must be a multiple of 3"),
-        ({"model.num_attention_heads": 2}, "more than the 2 heads"),
+        ({"model.num_attention_heads": 2, "ring_size": 1}, "more than the 2 heads"),
         ({"attention.type": "flush"}, '"flush" is not known'),
         ({"attention.scale": 1e-40}, "scale must be from"),
         ({"train.data": "no-such-text"}, "no-such-text"),

@@ -6,7 +6,10 @@ import pytest
 from launch import DRIVERS, MPIRUN, records, run
 
 MB = 2**20
-# Over the last 1,500 steps, so that the heap's shows a leak of 200 bytes a step.
+# The largest caches hold 1,024 entries and gain one a step, so all are full by then.
+FILLING_STEPS = 1100
+WATCHED_STEPS = 2000
+# The heap's shows a leak of 140 bytes a step.
 GROWTH_ALLOWED = {"heap": MB / 4, "resident": 4 * MB, "gpu_peak": MB / 4, "gpu_reserved": 0}
 
 
@@ -20,13 +23,13 @@ def test_memory_stays_flat_while_lengths_change(tmp_path, attention):
     settings = {
         "sequence_parallel_size": 2,
         "model": {"num_attention_heads": 2, "head_dim": 16},
-        "train": {"steps": 2000, "seq_len": 200, "dtype": "auto"},
+        "train": {"steps": FILLING_STEPS + WATCHED_STEPS, "seq_len": 200, "dtype": "auto"},
     }
     config.write_text(json.dumps(settings | attention))
     readings = records(run(MPIRUN, "-n", 2, DRIVERS / "long_run", config))
-    assert readings[-1]["step"] == 2000
+    assert readings[-1]["step"] == FILLING_STEPS + WATCHED_STEPS
     for kind in readings[0]["bytes"]:
-        early = max(reading["bytes"][kind] for reading in readings[:5])
-        late = max(reading["bytes"][kind] for reading in readings[5:])
-        print(f"{kind}: {early / MB:.3f} MB by step 500, {late / MB:.3f} MB by step 2000")
+        early = max(row["bytes"][kind] for row in readings if row["step"] <= FILLING_STEPS)
+        late = max(row["bytes"][kind] for row in readings if row["step"] > FILLING_STEPS)
+        print(f"{kind}, MB every 100 steps:", *(f"{row['bytes'][kind] / MB:.2f}" for row in readings))
         assert late - early <= GROWTH_ALLOWED[kind]
