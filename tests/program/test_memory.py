@@ -29,7 +29,8 @@ def test_memory_stays_flat_while_lengths_change(tmp_path, attention):
     readings = records(run(MPIRUN, "-n", 2, DRIVERS / "long_run", config))
     assert readings[-1]["step"] == FILLING_STEPS + WATCHED_STEPS
     for kind in readings[0]["bytes"]:
-        early = max(row["bytes"][kind] for row in readings if row["step"] <= FILLING_STEPS)
-        late = max(row["bytes"][kind] for row in readings if row["step"] > FILLING_STEPS)
-        print(f"{kind}, MB every 100 steps:", *(f"{row['bytes'][kind] / MB:.2f}" for row in readings))
+        by_step = {reading["step"]: reading["bytes"][kind] for reading in readings}
+        early = max(used for step, used in by_step.items() if step <= FILLING_STEPS)
+        late = max(used for step, used in by_step.items() if step > FILLING_STEPS)
+        print(f"{kind}, MB every 100 steps:", *(f"{used / MB:.2f}" for used in by_step.values()))
         assert late - early <= GROWTH_ALLOWED[kind]
