@@ -35,14 +35,16 @@ std::optional<std::string> our_name_for(const std::string& key) {
       {std::regex("attention_?(config|type)|attn"), "attention"},
       {std::regex("training|train_?config"), "train"},
       // Were these merely ignored, a run would save nothing, or train the wrong model.
-      {std::regex("output"), "train.output"},
-      {std::regex("save_every"), "train.save_every"},
-      {std::regex("init_from"), "train.init_from"},
+      {std::regex("output(_dir)?"), "train.output"},
+      {std::regex("data|document_separator|init_from|seq_len|batch_size|steps|learning_rate|"
+                  "warmup_steps|recompute|save_every|keep_checkpoints"),
+       "train.$&"},
+      {std::regex("causal|window|softcap|deterministic|kernel"), "attention.$&"},
       {std::regex("model_?config"), "model"}};
   std::string name = lower_case(key.substr(0, 64));
   std::ranges::replace(name, '-', '_');
   for (const auto& [pattern, ours] : kNames) {
-    if (std::regex_match(name, pattern)) return ours;
+    if (std::smatch match; std::regex_match(name, match, pattern)) return match.format(ours);
   }
   return std::nullopt;
 }
@@ -162,15 +164,31 @@ TrainConfig read_train(Section& section) {
   return train;
 }
 
-void sort_out_other_keys(const Section& root, std::vector<std::string>& notices) {
+/// A Transformers config has these at its top level. It is of use only for its sparse_attention.
+std::optional<std::string> our_name_for_model_key(const std::string& key) {
+  if (key == "dtype") return "train.dtype";
+  if (key == "hidden_size" || key == "num_attention_heads" || key == "num_hidden_layers") {
+    return "model." + key;
+  }
+  return std::nullopt;
+}
+
+void sort_out_other_keys(const Section& root, const std::vector<std::string>& overrides,
+                         Config& config) {
   const std::vector<std::string> others = root.unknown_keys();
   for (const std::string& key : others) {
+    const bool was_set = std::ranges::any_of(overrides, [&](const std::string& assignment) {
+      return assignment.substr(0, assignment.find_first_of(".=")) == key;
+    });
     std::optional<std::string> meant = our_name_for(key);
     if (!meant) meant = root.near_miss(key);
+    if (!meant && (was_set || !config.sparse_attention)) meant = our_name_for_model_key(key);
     if (meant) fail<ConfigError>("\"{}\" is not a known key; did you mean \"{}\"?", key, *meant);
+    require<ConfigError>(!was_set, "\"{}\" is not a known key, so setting it has no effect", key);
   }
   if (others.empty()) return;
-  notices.push_back(fmt::format("these top-level keys are ignored: {}", fmt::join(others, ", ")));
+  config.notices.push_back(
+      fmt::format("these top-level keys are ignored: {}", fmt::join(others, ", ")));
 }
 
 /// That each attention setting reaches some layer, and each layer has what it needs.
@@ -235,7 +253,7 @@ void read_model_section(Section& root, Config& config) {
   config.describes_model = section.has("num_attention_heads");
 }
 
-Config read_config(const Json& json) {
+Config read_config(const Json& json, const std::vector<std::string>& overrides) {
   Section root(json, "");
   Config config;
   read_parallel_sizes(root, config);
@@ -248,7 +266,7 @@ Config read_config(const Json& json) {
   if (auto section = root.section("train")) config.train = read_train(*section);
   read_model_section(root, config);
   if (config.sparse_attention) check_random_blocks(*config.sparse_attention, config);
-  sort_out_other_keys(root, config.notices);
+  sort_out_other_keys(root, overrides, config);
   check_attention_types(config);
   return config;
 }
@@ -268,7 +286,7 @@ Config read_overridden(Json json, const std::vector<std::string>& overrides) {
   if (json.is_object()) {
     for (const std::string& assignment : overrides) apply_override(json, assignment);
   }
-  return read_config(json);
+  return read_config(json, overrides);
 }
 
 }  // namespace

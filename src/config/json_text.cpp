@@ -144,7 +144,11 @@ void apply_override(Json& root, const std::string& assignment) {
     place = &(*place)[assignment.substr(begin, end - begin)];
     begin = end + 1;
   }
-  const std::string value = assignment.substr(equals + 1);
+  std::string value = assignment.substr(equals + 1);
+  // As a Python script formats them.
+  if (value == "True") value = "true";
+  if (value == "False") value = "false";
+  if (value == "None") value = "null";
   *place = Json::accept(value) ? parse_json(value) : Json(value);
 }
 

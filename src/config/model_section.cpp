@@ -46,7 +46,10 @@ void read_rope(Section& section, ModelConfig& model) {
   }
   section.read_positive("rope_theta", model.rope_theta);
   RopeScaling& scaling = model.rope_scaling;
-  if (type != Type::kDefault) section.read_positive("factor", scaling.factor);
+  if (type != Type::kDefault) {
+    require<ConfigError>(section.has("factor"), "linear and llama3 rope scaling need a factor");
+    section.read_positive("factor", scaling.factor);
+  }
   if (type == Type::kLlama3) {
     section.read("original_max_position_embeddings", scaling.original_max_position_embeddings,
                  int64_t{1});

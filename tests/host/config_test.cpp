@@ -111,6 +111,11 @@ TEST(Config, SuggestsTheKeyThatWasMeant) {
   expect_refused(R"({"sequence_paralel_size": 4})", {"\"sequence_parallel_size\""});
   expect_refused(R"({"model-parallel-size": 4})", {"\"model_parallel_size\""});
   expect_refused(R"({"output": "run1"})", {"\"train.output\""});
+  expect_refused(R"({"output_dir": "run1"})", {"\"train.output\""});
+  expect_refused(R"({"seq_len": 8})", {"\"train.seq_len\""});
+  expect_refused(R"({"causal": true})", {"\"attention.causal\""});
+  expect_refused(R"({"hidden_size": 8})", {"\"model.hidden_size\""});
+  EXPECT_EQ(Config::parse(R"({"hidden_size": 8, "sparse_attention": {}})").notices.size(), 1U);
   expect_refused(R"({"trian": {}})", {"\"train\""});
   expect_refused(R"({"tensor_parallel": {"tp_size": 2}})", {"\"autotp_size\""});
   expect_refused(R"({"sparsity_config": {}})", {"\"sparse_attention\""});
@@ -159,6 +164,7 @@ TEST(Config, HonoursOrRefusesATransformersModel) {
   expect_refused(R"({"model": {"hidden_act": "gelu"}})", {"model.hidden_act", "silu"});
   expect_refused(R"({"model": {"mlp_bias": true}})", {"model.mlp_bias"});
   expect_refused(R"({"model": {"rope_scaling": {"rope_type": "yarn"}}})", {"rope_type", "yarn"});
+  expect_refused(R"({"model": {"rope_scaling": {"rope_type": "linear"}}})", {"need a factor"});
 }
 
 TEST(Config, AppliesOverridesInOrder) {
@@ -169,6 +175,9 @@ TEST(Config, AppliesOverridesInOrder) {
   EXPECT_EQ(config.train.data, "a=b.txt");
   EXPECT_EQ(config.attention.types, std::vector<std::string>{"dense"});
   EXPECT_FALSE(config.sparse_attention.has_value());
+  EXPECT_TRUE(Config::parse("{}", {"train.recompute=True"}).train.recompute);
+  EXPECT_TRUE(Config::parse("{}", {"train.output=None"}).train.output.empty());
+  expect_error<ConfigError>([] { Config::parse("{}", {"fp16.enabled=true"}); }, {"no effect"});
   for (const char* bad : {"steps", "=1", "train..steps=1", "timeout_seconds.a=1"}) {
     expect_error<ConfigError>([&] { Config::parse(R"({"timeout_seconds": 1})", {bad}); }, {bad});
   }
