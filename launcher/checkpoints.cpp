@@ -54,16 +54,30 @@ bool shapes_the_weights(const std::string& key) {
   return std::ranges::count(kKeys, key) > 0;
 }
 
-void compare_settings(const fs::path& checkpoint, const SavedRun& saved, const Config& config,
-                      const Report& report) {
+/// What a Llama config has no place for.
+bool shapes_the_scores(const std::string& key) {
+  constexpr std::array kKeys{"attention.causal", "attention.window", "attention.scale",
+                             "attention.softcap"};
+  return key.starts_with("sparse_attention") || std::ranges::count(kKeys, key) > 0;
+}
+
+SavedRun read_state(const fs::path& checkpoint) {
+  const MappedFile text(checkpoint / kStateFile);
+  return naming(checkpoint / kStateFile, [&] { return parse_state(text.bytes()); });
+}
+
+/// A sentence for each key whose value differs.
+std::vector<std::pair<std::string, std::string>> changed_settings(const fs::path& checkpoint,
+                                                                  const SavedRun& saved,
+                                                                  const Config& config) {
+  std::vector<std::pair<std::string, std::string>> changes;
   for (const auto& [key, now] : config::settings_of(config::to_json(config))) {
     const auto then = saved.settings.find(key);
     if (then == saved.settings.end() || then->second == now) continue;
-    const std::string change = fmt::format("{} is {}, but {} was trained with {}", key, now,
-                                           checkpoint.string(), then->second);
-    require<ConfigError>(!shapes_the_weights(key), "cannot resume: {}", change);
-    if (shapes_the_losses(key, config)) report.warn(change);
+    changes.emplace_back(key, fmt::format("{} is {}, but {} was trained with {}", key, now,
+                                          checkpoint.string(), then->second));
   }
+  return changes;
 }
 
 }  // namespace
@@ -75,6 +89,10 @@ Checkpoints::Checkpoints(Config config, Mesh mesh, Communicator everyone, bool r
     try {
       require(!resume || fs::is_directory(output), "there is no folder {} to resume from",
               fs::absolute(output).string());
+      if (is_checkpoint(output)) {
+        fail("{} is a checkpoint; name the run's folder, {}", output.string(),
+             fs::canonical(output).parent_path().string());
+      }
       folder_.emplace(output);
       const std::vector<fs::path> old = checkpoints_in(output);
       if (resume || old.empty()) return;
@@ -105,10 +123,11 @@ std::optional<TrainingState> Checkpoints::restore(const RunTensors& tensors,
   TrainingState state;
   comm::agree(everyone_, "reading the checkpoint", [&](comm::Proposal& /*proposal*/) {
     verify_checkpoint(checkpoint, /*has_older=*/all.size() > 1);
-    const MappedFile text(checkpoint / kStateFile);
-    const SavedRun saved =
-        naming(checkpoint / kStateFile, [&] { return parse_state(text.bytes()); });
-    compare_settings(checkpoint, saved, config_, report);
+    const SavedRun saved = read_state(checkpoint);
+    for (const auto& [key, change] : changed_settings(checkpoint, saved, config_)) {
+      require<ConfigError>(!shapes_the_weights(key), "cannot resume: {}", change);
+      if (shapes_the_losses(key, config_)) report.warn(change);
+    }
     state = saved.state;
     const TensorFiles weights({checkpoint / kWeightsFile});
     naming(checkpoint / kWeightsFile, [&] { load_weights(tensors.weights, weights); });
@@ -134,7 +153,11 @@ void Checkpoints::save(const RunTensors& tensors, const TrainingState& state,
     report.say(fmt::format("saved {}", folder_.value().commit_draft(state.step).string()));
   });
   if (const int64_t keep = config_.train.keep_checkpoints; keep > 0) {
-    on_first_rank([&] { folder_.value().remove_all_but_newest(keep); });
+    on_first_rank([&] {
+      for (const std::string& failure : folder_.value().remove_all_but_newest(keep)) {
+        report.warn(failure);
+      }
+    });
   }
 }
 
@@ -177,6 +200,14 @@ void load_pretrained(const fs::path& folder, const std::vector<Parameter>& weigh
     naming(folder, [&] { load_weights(weights, files); });
   } catch (const Error& error) {
     fail<ConfigError>("train.init_from: {}", error.what());
+  }
+}
+
+void warn_of_other_attention(const Config& config, const Report& report) {
+  const fs::path& folder = config.train.init_from;
+  if (!is_checkpoint(folder)) return;
+  for (const auto& [key, change] : changed_settings(folder, read_state(folder), config)) {
+    if (shapes_the_scores(key)) report.warn(change);
   }
 }
 

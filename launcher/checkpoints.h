@@ -47,4 +47,7 @@ class Checkpoints {
 /// Fills the weights from a Transformers folder, which may be a checkpoint.
 void load_pretrained(const std::filesystem::path& folder, const std::vector<Parameter>& weights);
 
+/// If `train.init_from` is a checkpoint, tells where its attention was not the config's.
+void warn_of_other_attention(const Config& config, const Report& report);
+
 }  // namespace seqweave::launcher

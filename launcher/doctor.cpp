@@ -102,7 +102,16 @@ class Examination {
     }
   }
 
-  void all_to_all(const Config& config, const Job& job) {
+  void mesh(const Config& config, int ranks) {
+    try {
+      check_mesh(config, ranks);
+    } catch (const Error& error) {
+      problem(error.what(), "change the config's sizes or the number of ranks");
+    }
+  }
+
+  void all_to_all(Config config, const Job& job) {
+    config.ring_size = 1;
     try {
       const c10::Device device = job.choose_device();
       watchdog::begin("the test of an all-to-all");
@@ -218,7 +227,10 @@ int doctor(const Config& config, const Job* job, const Report& report) {
   examination.software();
   examination.gpus();
   if (job == nullptr || job->rank() == 0) examination.kernels(config);
-  if (job != nullptr) examination.all_to_all(config, *job);
+  if (job != nullptr) {
+    examination.mesh(config, job->size());
+    examination.all_to_all(config, *job);
+  }
   return examination.conclude();
 }
 

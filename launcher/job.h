@@ -33,6 +33,7 @@ class Job {
   Job& operator=(const Job&) = delete;
 
   [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
 
   /// Gives this rank a GPU by its rank within the node, or else its share of the node's cores.
   /// Collective.

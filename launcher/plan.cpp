@@ -4,6 +4,7 @@
 
 #include "comm/mesh_shape.h"
 #include "launcher/commands.h"
+#include "launcher/workload.h"
 #include "src/costs.h"
 #include "support/check.h"
 
@@ -102,25 +103,15 @@ Workload workload_of(const Config& config, int ranks, const Report& report) {
 }  // namespace
 
 int plan(const Config& config, int ranks, const Report& report) {
+  check_mesh(config, ranks);
   const Workload work = workload_of(config, ranks, report);
   const auto [data, sequence, model] = work.shape;
   Config automatic = config;
   automatic.ring_size.reset();
   const int auto_ring = comm::ring_of(automatic, sequence, model).size;
   const int chosen = comm::ring_of(config, sequence, model).size;
-  const int64_t heads =
-      HeadPlan(config.model.num_attention_heads, config.model.num_key_value_heads, {model, 0, 1})
-          .of_model_rank()
-          .query.count;
+  const int64_t heads = heads_of_model_rank(config);
   const bool can_ring = comm::ring_use(config.attention) != comm::RingUse::kNever;
-  require<ConfigError>(can_ring || chosen == 1,
-                       "ring_size is {}, but only flash and block_sparse attention on Seqweave's "
-                       "own kernels run in a ring",
-                       chosen);
-  require<ConfigError>(
-      sequence / chosen <= heads,
-      "sequence_parallel_size {} over ring_size {} is more than the {} heads of a model rank",
-      sequence, chosen, heads);
 
   Json splits = Json::array();
   for (int ring = 1; ring <= (can_ring ? sequence : 1); ++ring) {

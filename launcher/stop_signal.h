@@ -1,4 +1,4 @@
-// SIGUSR1 and SIGTERM ask a run to save and stop.
+// SIGUSR1, SIGTERM and the first SIGINT ask a run to save and stop.
 #pragma once
 
 namespace seqweave::launcher {
@@ -8,5 +8,7 @@ void catch_stop_signals();
 
 /// The last of them that came; 0 if none did.
 int stop_signal();
+
+const char* stop_signal_name(int signal);
 
 }  // namespace seqweave::launcher

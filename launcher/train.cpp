@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <csignal>
+#include <exception>
 #include <optional>
 
 #include "comm/agreement.h"
@@ -62,6 +62,7 @@ Corpus open_corpus(const Config& config, const Communicator& everyone, const Rep
   Corpus corpus(path, config.model.vocab_size);
   comm::agree(everyone, "opening the data", [&](comm::Proposal& proposal) {
     proposal.add("the number of tokens in train.data", corpus.size());
+    proposal.add("the CRC-32 of the start of train.data", corpus.start_crc32());
   });
   const bool has_ids = corpus.kind() == Corpus::Kind::kIds;
   report.say(fmt::format("data: {} {} from {}, {} x {} tokens a step", corpus.size(),
@@ -71,6 +72,9 @@ Corpus open_corpus(const Config& config, const Communicator& everyone, const Rep
       !train.init_from.empty() && config.model.vocab_size > Corpus::kByteVocabulary;
   if (corpus.kind() == Corpus::Kind::kBinary || (has_tokeniser && !has_ids)) {
     report.warn("each byte of train.data is a token; give a tokeniser's ids as a .npy file");
+  }
+  if (corpus.size() < train.seq_len) {
+    report.warn("train.data is shorter than train.seq_len, so it repeats within each sample");
   }
   return corpus;
 }
@@ -95,6 +99,7 @@ class Run {
     watchdog::begin("loading the weights");
     if (!resume || !restore()) initialise();
     state_.data_tokens = corpus_.size();
+    state_.data_crc32 = corpus_.start_crc32();
   }
 
   void finish() {
@@ -111,7 +116,7 @@ class Run {
     save();
     if (signal == 0) return;
     report_.say(fmt::format(
-        "stopped by {} after step {}; {}", signal == SIGTERM ? "SIGTERM" : "SIGUSR1", state_.step,
+        "stopped by {} after step {}; {}", stop_signal_name(signal), state_.step,
         checkpoints_ ? "--resume continues" : "nothing was saved, because train.output is unset"));
   }
 
@@ -123,6 +128,7 @@ class Run {
     } else {
       load_pretrained(folder, tensors_.weights);
       report_.say(fmt::format("weights from {}", folder.lexically_normal().string()));
+      warn_of_other_attention(config_, report_);
     }
   }
 
@@ -136,6 +142,8 @@ class Run {
     if (state_.data_tokens != corpus_.size()) {
       report_.warn(fmt::format("train.data has {} tokens, but had {}, so the samples will differ",
                                corpus_.size(), state_.data_tokens));
+    } else if (state_.data_crc32 != corpus_.start_crc32()) {
+      report_.warn("train.data holds other tokens than it did, so the samples will differ");
     }
     return true;
   }
@@ -153,11 +161,29 @@ class Run {
     return std::ranges::max(everyone_.all_gather_host(stop_signal()));
   }
 
+  /// Bad data does no harm to the steps before it, so they are saved.
+  std::vector<ShardedBatch> next_batches() {
+    std::vector<ShardedBatch> batches;
+    std::exception_ptr failure;
+    try {
+      batches = micro_batches(corpus_, config_, mesh_, state_.samples);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    if (std::ranges::max(everyone_.all_gather_host(failure ? 1 : 0)) == 0) return batches;
+    if (state_.step > 0) save();
+    watchdog::begin(fmt::format("the start of step {}", state_.step + 1));
+    comm::agree(everyone_, "reading the data", [&](comm::Proposal& /*proposal*/) {
+      if (failure) std::rethrow_exception(failure);
+    });
+    return batches;
+  }
+
   void step(Progress& progress) {
     progress.begin_step();
+    const std::vector<ShardedBatch> batches = next_batches();
     const int64_t step = ++state_.step;
-    const at::Tensor loss =
-        forward_and_backward(micro_batches(corpus_, config_, mesh_, state_.samples));
+    const at::Tensor loss = forward_and_backward(batches);
     state_.samples += config_.train.batch_size;
     watchdog::begin(fmt::format("the update of step {}", step));
     const double grad_norm = optimizer_.step(loss);

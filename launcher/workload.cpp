@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "comm/mesh_shape.h"
 #include "launcher/gpu.h"
 #include "launcher/watchdog.h"
+#include "src/head_plan.h"
 #include "support/check.h"
 
 namespace seqweave::launcher {
@@ -22,6 +24,26 @@ Precision precision_on(c10::Device device, Precision precision) {
 at::ScalarType scalar_type(Precision precision) {
   if (precision == Precision::kFloat32) return at::kFloat;
   return precision == Precision::kBfloat16 ? at::kBFloat16 : at::kHalf;
+}
+
+int64_t heads_of_model_rank(const Config& config) {
+  const HeadPlan heads(config.model.num_attention_heads, config.model.num_key_value_heads,
+                       {static_cast<int>(config.model_parallel_size), 0, 1});
+  return heads.of_model_rank().query.count;
+}
+
+void check_mesh(const Config& config, int ranks) {
+  const comm::MeshShape shape = comm::mesh_shape(config, ranks);
+  const int ring = comm::ring_of(config, shape.sequence, shape.model).size;
+  require<ConfigError>(ring == 1 || comm::ring_use(config.attention) != comm::RingUse::kNever,
+                       "ring_size is {}, but only flash and block_sparse attention on Seqweave's "
+                       "own kernels run in a ring",
+                       ring);
+  const int64_t heads = heads_of_model_rank(config);
+  require<ConfigError>(
+      shape.sequence / ring <= heads,
+      "sequence_parallel_size {} over ring_size {} is more than the {} heads of a model rank",
+      shape.sequence, ring, heads);
 }
 
 int64_t micro_batch_size(const Config& config, const Mesh& mesh) {

@@ -18,6 +18,12 @@ Precision precision_on(c10::Device device, Precision precision);
 /// For a precision other than `kAuto`.
 at::ScalarType scalar_type(Precision precision);
 
+/// The query heads of the first model rank.
+int64_t heads_of_model_rank(const Config& config);
+
+/// Throws a ConfigError unless the config's attention can run on so many ranks.
+void check_mesh(const Config& config, int ranks);
+
 /// The samples that one sequence group holds at a time. Throws unless the batch divides evenly.
 int64_t micro_batch_size(const Config& config, const Mesh& mesh);
 

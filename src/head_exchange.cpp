@@ -63,6 +63,7 @@ class HeadExchange::ShardSide {
     }
     const at::Tensor& like = exchange.like_;
     std::vector<int64_t> sizes;
+    sizes.reserve(counts_.size());
     for (const auto& counts : counts_) {
       sizes.push_back(schedule.shard_tokens() * like.size(0) * total(counts) * like.size(3));
     }

@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 # Configs, layouts, tile plans and file formats: no torch and no MPI.
 add_executable(host_tests
+  host/cache_test.cpp
   host/config_test.cpp
   host/layout_test.cpp
   host/storage_test.cpp

@@ -26,12 +26,21 @@ int64_t count_at(Section& section, const char* key, int64_t most = kLargestCount
   return count;
 }
 
+uint32_t crc32_at(Section& section, const char* key) {
+  return static_cast<uint32_t>(count_at(section, key, std::numeric_limits<uint32_t>::max()));
+}
+
 Section section_at(Section& section, const std::string& key) {
   require(section.has(key), "it has no \"{}\"", key);
   return section.section(key).value();
 }
 
 }  // namespace
+
+bool is_checkpoint(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return exists(folder / kManifestFile, ignored) && exists(folder / kStateFile, ignored);
+}
 
 std::string manifest_text(const Manifest& manifest) {
   Json files = Json::object();
@@ -42,6 +51,7 @@ std::string manifest_text(const Manifest& manifest) {
 }
 
 Manifest parse_manifest(std::string_view text) {
+  require(!text.empty(), "it is empty");
   const Json json = config::parse_json(text);
   Section root(json, "");
   const int64_t version = count_at(root, "format_version");
@@ -52,9 +62,7 @@ Manifest parse_manifest(std::string_view text) {
   Manifest manifest;
   for (const std::string& name : files.keys()) {
     Section file = section_at(files, name);
-    manifest[name] = {.bytes = count_at(file, "bytes"),
-                      .crc32 = static_cast<uint32_t>(
-                          count_at(file, "crc32", std::numeric_limits<uint32_t>::max()))};
+    manifest[name] = {.bytes = count_at(file, "bytes"), .crc32 = crc32_at(file, "crc32")};
   }
   return manifest;
 }
@@ -79,6 +87,7 @@ std::string state_text(const TrainingState& state, const Config& config) {
                     {"updates", state.updates},
                     {"loss_scale", state.loss_scale ? Json(*state.loss_scale) : Json()},
                     {"data_tokens", state.data_tokens},
+                    {"data_crc32", state.data_crc32},
                     {"config", config::to_json(config)}});
 }
 
@@ -88,7 +97,8 @@ SavedRun parse_state(std::string_view text) {
   TrainingState state{.step = count_at(root, "step", Section::kMaxCount),
                       .samples = count_at(root, "samples"),
                       .updates = count_at(root, "updates", Section::kMaxCount),
-                      .data_tokens = count_at(root, "data_tokens")};
+                      .data_tokens = count_at(root, "data_tokens"),
+                      .data_crc32 = crc32_at(root, "data_crc32")};
   if (root.has("loss_scale")) root.read_positive("loss_scale", state.loss_scale.emplace());
   section_at(root, "config");
   const auto settings = config::settings_of(*root.find("config"));

@@ -29,7 +29,8 @@ struct TrainingState {
   int64_t samples = 0;
   int64_t updates = 0;                 ///< The steps that were not skipped.
   std::optional<double> loss_scale{};  ///< In float16.
-  int64_t data_tokens = 0;             ///< To notice other data under the same name.
+  int64_t data_tokens = 0;             ///< With the next, to notice other data under the same name.
+  uint32_t data_crc32 = 0;
 
   bool operator==(const TrainingState&) const = default;
 };
@@ -42,6 +43,8 @@ struct SavedRun {
 
 /// The digests of the other files, by name.
 using Manifest = std::map<std::string, FileDigest>;
+
+bool is_checkpoint(const std::filesystem::path& folder);
 
 std::string manifest_text(const Manifest& manifest);
 std::string model_config_text(const Config& config);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launcher/storage/checkpoint_format.h"
 #include "launcher/storage/file.h"
 #include "support/check.h"
 #include "support/hash.h"
@@ -28,7 +29,7 @@ std::vector<fs::path> visible_files(const fs::path& folder) {
            entry(folder, fs::directory_options::follow_directory_symlink),
        end;
        entry != end; ++entry) {
-    if (entry->path().filename().string().starts_with('.')) {
+    if (entry->path().filename().string().starts_with('.') || is_checkpoint(entry->path())) {
       entry.disable_recursion_pending();
     } else if (entry->is_regular_file()) {
       files.push_back(entry->path());
@@ -58,6 +59,8 @@ Corpus::Corpus(const fs::path& path, int64_t vocabulary) : vocabulary_(vocabular
             vocabulary);
     std::vector<int64_t> start(std::min(size_, kIdsCheckedAtOnce));
     read(0, start);
+    start_crc32_ =
+        crc32({reinterpret_cast<const char*>(start.data()), std::span(start).size_bytes()});
   } catch (const std::runtime_error& error) {
     fail<ConfigError>("train.data: {}", error.what());
   }

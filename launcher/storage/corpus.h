@@ -18,13 +18,15 @@ class Corpus {
   /// `kBinary` is read as text is, but has zero bytes.
   enum class Kind : uint8_t { kIds, kText, kBinary };
 
-  /// A file, or a folder's files in the order of their names, less hidden ones: its .npy files if
-  /// it has any, and else its text files. Throws a ConfigError.
+  /// A file, or a folder's files in the order of their names, less hidden ones and checkpoints: its
+  /// .npy files if it has any, and else its text files. Throws a ConfigError.
   Corpus(const std::filesystem::path& path, int64_t vocabulary);
 
   /// In tokens.
   [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] Kind kind() const { return kind_; }
+  /// Of the first 2^20 tokens, as 64-bit integers.
+  [[nodiscard]] uint32_t start_crc32() const { return start_crc32_; }
 
   /// Fills `tokens` with a window of the data, which wraps round. A window depends only on the seed
   /// and on its number in the run, so every mesh trains on the same data. Throws if it holds an id
@@ -46,6 +48,7 @@ class Corpus {
   Kind kind_ = Kind::kText;
   std::vector<Part> parts_;
   int64_t size_ = 0;
+  uint32_t start_crc32_ = 0;
 };
 
 }  // namespace seqweave::launcher

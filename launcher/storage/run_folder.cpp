@@ -77,12 +77,24 @@ fs::path RunFolder::commit_draft(int64_t step) const {
   return checkpoint;
 }
 
-void RunFolder::remove_all_but_newest(int64_t count) const {
+// A write-protected folder cannot be moved into another, so it stays whole and keeps its name.
+std::vector<std::string> RunFolder::remove_all_but_newest(int64_t count) const {
+  std::vector<std::string> failures;
+  std::error_code error;
+  const auto note = [&](const fs::path& path) {
+    if (!error) return;
+    failures.push_back(fmt::format("cannot delete {}: {}", path.string(), error.message()));
+  };
+  const fs::path discarded = folder_ / ".discarded";
   const std::vector<fs::path> checkpoints = checkpoints_in(folder_);
   for (int64_t n = 0; n < std::ssize(checkpoints) - count; ++n) {
-    fs::rename(checkpoints[n], scratch_);
-    fs::remove_all(scratch_);
+    fs::create_directory(discarded, error);
+    if (!error) fs::rename(checkpoints[n], discarded / checkpoints[n].filename(), error);
+    note(checkpoints[n]);
   }
+  fs::remove_all(discarded, error);
+  note(discarded);
+  return failures;
 }
 
 // The link is only for people and other tools, and some file systems have none.

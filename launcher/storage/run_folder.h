@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "launcher/storage/file.h"
@@ -29,7 +30,8 @@ class RunFolder {
   /// Makes the draft the checkpoint of `step`, and returns its path.
   [[nodiscard]] std::filesystem::path commit_draft(int64_t step) const;
 
-  void remove_all_but_newest(int64_t count) const;
+  /// Returns what could not be deleted, and why. That is no reason to end a run.
+  [[nodiscard]] std::vector<std::string> remove_all_but_newest(int64_t count) const;
 
  private:
   void point_latest_at(const std::filesystem::path& checkpoint) const;

@@ -135,8 +135,12 @@ TEST_F(Storage, AShardIndexNamesFilesBesideIt) {
 }
 
 TEST_F(Storage, TheStateReadsBack) {
-  const TrainingState state{
-      .step = 7, .samples = int64_t{1} << 40, .updates = 5, .loss_scale = 512, .data_tokens = 99};
+  const TrainingState state{.step = 7,
+                            .samples = int64_t{1} << 40,
+                            .updates = 5,
+                            .loss_scale = 512,
+                            .data_tokens = 99,
+                            .data_crc32 = 0xfffffffe};
   const SavedRun saved = parse_state(state_text(state, Config::parse("{}", {"train.seed=3"})));
   EXPECT_EQ(saved.state, state);
   EXPECT_EQ(saved.settings.at("train.seed"), "3");
@@ -150,7 +154,12 @@ TEST_F(Storage, CheckpointsAreOrderedByStepAndNothingElseIsRemoved) {
     static_cast<void>(run.begin_draft());
     static_cast<void>(run.commit_draft(step));
   }
-  run.remove_all_but_newest(2);
+  write(".discarded", "in the way, as a lack of permission is for anyone but root");
+  const std::vector<std::string> failures = run.remove_all_but_newest(2);
+  ASSERT_EQ(failures.size(), 1U);
+  EXPECT_TRUE(failures[0].starts_with("cannot delete " + (folder / "step-000005").string()));
+  EXPECT_EQ(checkpoints_in(folder).size(), 3U);
+  EXPECT_TRUE(run.remove_all_but_newest(2).empty());
   EXPECT_EQ(checkpoints_in(folder), (std::vector{folder / "step-999999", folder / "step-1000000"}));
   EXPECT_TRUE(fs::exists(folder / "step-notes"));
 }

@@ -19,6 +19,12 @@ def wait_until(condition, what, seconds=PATIENCE):
         time.sleep(0.002)
 
 
+def heed_signals():
+    """A shell's background jobs and nohup hand these on as ignored."""
+    for number in [signal.SIGINT, signal.SIGHUP]:
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Running:
     """Every process of the job inherits a mark, by which it is found even as an orphan."""
 
@@ -33,8 +39,7 @@ class Running:
                 stderr=err,
                 env=os.environ | {"SEQWEAVE_TEST_JOB": self.mark},
                 start_new_session=True,
-                # A shell's background jobs inherit an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=heed_signals,
             )
 
     def __enter__(self):

@@ -78,6 +78,7 @@ def test_a_run_resumes_on_any_mesh_with_the_same_losses(finished_run, tmp_path):
     for leg, (data, sequence, model) in enumerate(meshes, 1):
         settings = {
             "sequence_parallel_size": sequence,
+            "ring_size": 3 if sequence == 3 else 1,
             "model_parallel_size": model,
             "train.output": tmp_path,
             "train.keep_checkpoints": 0,
@@ -112,6 +113,7 @@ def test_the_first_format_still_resumes(tmp_path):
     kept = ROOT / "tests" / "data" / "format-1"
     shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
     result = seqweave("train", tmp_path / "job.json", {"train.output": tmp_path}, flags=RESUME)
+    assert "samples will differ" not in result.stderr
     expected = json.loads((kept / "later-losses.json").read_text())
     assert column(records(result), "loss") == pytest.approx(expected, abs=1e-4)
 
@@ -125,6 +127,8 @@ def test_a_new_run_leaves_an_old_one_alone(old_run):
 def test_resuming_needs_the_folder_and_the_same_model(old_run):
     missing = train({"train.output": old_run / "typo"}, flags=RESUME, status=2)
     assert "no folder" in missing.stderr
+    inside = train({"train.output": old_run / "latest"}, flags=RESUME, status=2)
+    assert f"is a checkpoint; name the run's folder, {old_run}" in inside.stderr
     other = {"train.output": old_run, "model.num_attention_heads": 4}
     assert "model.num_attention_heads is 4" in train(other, flags=RESUME, status=2).stderr
 
@@ -133,6 +137,32 @@ def test_resuming_tells_of_changed_settings_and_keeps_its_place_in_the_data(old_
     settings = {"train.output": old_run, "train.batch_size": 3, "train.steps": 13}
     assert "train.batch_size is 3, but" in train(settings, flags=RESUME).stderr
     assert json.loads((old_run / "latest" / "training.json").read_text())["samples"] == 12 * 4 + 3
+
+
+def test_resuming_notices_other_data_but_does_not_read_its_checkpoints_as_data(tmp_path):
+    settings = {"train.data": tmp_path, "train.output": tmp_path / "run"}
+    (tmp_path / "text").write_text("one text")
+    assert "shorter than train.seq_len" in train(settings | {"train.steps": 1}).stderr
+    assert "will differ" not in train(settings | {"train.steps": 2}, flags=RESUME).stderr
+    (tmp_path / "text").write_text("new text")
+    assert "holds other tokens" in train(settings | {"train.steps": 3}, flags=RESUME).stderr
+
+
+def test_starting_from_a_checkpoint_tells_of_another_attention(old_run):
+    settings = {"train.init_from": old_run / "latest", "train.steps": 0, "train.seed": 5}
+    assert "was trained with" not in train(settings).stderr
+    assert "attention.window is 8, but" in train(settings | {"attention.window": 8}).stderr
+
+
+def test_a_bad_token_on_one_rank_ends_the_run_after_a_save(tmp_path):
+    ids = numpy.zeros(2**20 + 2**13, "uint16")
+    ids[2**20 :] = 300
+    numpy.save(tmp_path / "ids.npy", ids)
+    settings = ENDLESS | {"train.data": tmp_path / "ids.npy", "train.output": tmp_path}
+    settings |= {"sequence_parallel_size": 1, "train.batch_size": 2}
+    result = train(settings, ranks=2, status=1)
+    assert result.stderr.count("has the token id 300") == 1
+    assert whole_checkpoints(tmp_path) == [records(result)[-1]["step"]]
 
 
 @pytest.mark.parametrize(
@@ -169,32 +199,43 @@ def test_what_is_not_finite_is_never_saved(old_run, settings, message):
     assert whole_checkpoints(old_run)[:2] == [10, 12]
 
 
-@pytest.mark.parametrize("target", ["mpirun", "rank"])
-def test_a_signal_saves_and_stops(tmp_path, target):
+@pytest.mark.parametrize(
+    ("target", "name"), [("mpirun", "SIGUSR1"), ("rank", "SIGTERM"), ("rank", "SIGINT")]
+)
+def test_a_signal_saves_and_stops(tmp_path, target, name):
     with start(tmp_path, {"train.output": tmp_path}) as job:
         job.wait_for_lines(2)
-        if target == "mpirun":
-            job.launcher.send_signal(signal.SIGUSR1)
-        else:
-            os.kill(job.pid_of(1), signal.SIGTERM)
+        os.kill(job.launcher.pid if target == "mpirun" else job.pid_of(1), signal.Signals[name])
         assert job.finish() == 0
+        assert f"stopped by {name}" in job.stderr
         assert whole_checkpoints(tmp_path) == [job.steps[-1]["step"]]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
-def test_the_run_script_gives_the_job_time_to_save(tmp_path, number):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
+def test_the_run_script_gives_the_job_time_to_save(tmp_path, name):
     settings = overrides(ENDLESS | {"train.output": tmp_path})
     with Running([ROOT / "scripts" / "run", "--json", "--resume", *settings], tmp_path) as job:
         job.wait_for_lines(2)
         # As slow as a long step, and mpirun would wait no more than two seconds.
         rank = job.pid_of(0)
         os.kill(rank, signal.SIGSTOP)
-        os.killpg(job.launcher.pid, number)
+        os.killpg(job.launcher.pid, signal.Signals[name])
         time.sleep(3)
         os.kill(rank, signal.SIGCONT)
         assert job.finish() == 0
         assert "stopped by SIGUSR1" in job.stderr
         assert whole_checkpoints(tmp_path) == [job.steps[-1]["step"]]
+
+
+def test_the_run_script_ends_the_job_at_a_second_interrupt(tmp_path):
+    with Running([ROOT / "scripts" / "run", "--json", *overrides(ENDLESS)], tmp_path) as job:
+        job.wait_for_lines(1)
+        os.kill(job.pid_of(0), signal.SIGSTOP)
+        os.killpg(job.launcher.pid, signal.SIGINT)
+        time.sleep(1)
+        os.killpg(job.launcher.pid, signal.SIGINT)
+        job.finish(within=10)
+        assert not job.processes()
 
 
 def test_the_run_script_hands_on_the_status_and_takes_the_job_with_it(old_run, tmp_path):

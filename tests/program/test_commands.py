@@ -84,9 +84,16 @@ def test_doctor_needs_no_config_and_no_mpirun():
 
 
 def test_doctor_tests_an_all_to_all_under_mpirun():
-    [result] = records(seqweave("doctor", "flash.json", ranks=3))
+    [result] = records(seqweave("doctor", "default.json", ranks=3))
     assert result["all_to_all"]["ranks"] == 3
     assert result["all_to_all"]["transport"] == ("NCCL" if result["gpus"] else "MPI")
+
+
+def test_doctor_fails_for_a_mesh_that_cannot_run_and_still_tests_the_ranks():
+    [result] = records(seqweave("doctor", "default.json", {"ring_size": 8}, ranks=2, status=1))
+    [problem] = result["problems"]
+    assert "ring_size 8 does not divide" in problem
+    assert result["all_to_all"]["ranks"] == 2
 
 
 def test_doctor_fails_for_a_kernel_that_cannot_run_and_gives_the_fix():

@@ -40,7 +40,7 @@ def test_a_ring_trains_packed_documents_like_one_rank():
     for mesh, said in [
         ((3, "auto"), "1 x ring 3, chosen"),
         ((4, 2), "2 x ring 2"),
-        ((2, 2, 2), ""),
+        ((2, 2, 2), "1 x ring 2"),
     ]:
         result = train(*mesh)
         assert f"Ulysses {said}" in result.stderr
