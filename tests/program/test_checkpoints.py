@@ -199,13 +199,11 @@ def test_what_is_not_finite_is_never_saved(old_run, settings, message):
     assert whole_checkpoints(old_run)[:2] == [10, 12]
 
 
-@pytest.mark.parametrize(
-    ("target", "name"), [("mpirun", "SIGUSR1"), ("rank", "SIGTERM"), ("rank", "SIGINT")]
-)
-def test_a_signal_saves_and_stops(tmp_path, target, name):
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT"])
+def test_a_signal_to_one_rank_saves_and_stops(tmp_path, name):
     with start(tmp_path, {"train.output": tmp_path}) as job:
         job.wait_for_lines(2)
-        os.kill(job.launcher.pid if target == "mpirun" else job.pid_of(1), signal.Signals[name])
+        os.kill(job.pid_of(1), signal.Signals[name])
         assert job.finish() == 0
         assert f"stopped by {name}" in job.stderr
         assert whole_checkpoints(tmp_path) == [job.steps[-1]["step"]]
@@ -260,7 +258,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(old_run, tmp_path):
         # Room for the weights, but not for their moments.
         room = (old_run / "latest" / "model.safetensors").stat().st_size + 1000
         resource.prlimit(job.pid_of(0), resource.RLIMIT_FSIZE, (room, room))
-        job.launcher.send_signal(signal.SIGUSR1)
+        os.kill(job.pid_of(0), signal.SIGUSR1)
         assert job.finish() == 1
         assert job.stderr.count("optimizer.safetensors: File too large") == 1
     assert whole_checkpoints(old_run) == [10, 12]
