@@ -41,10 +41,12 @@ if(NOT seqweave_with_cuda)
 endif()
 
 add_library(seqweave_kernels OBJECT
+  kernels/planner/planner.cu
   kernels/sm80/forward.cu
   kernels/sm80/key_value_gradient.cu
   kernels/sm80/query_gradient.cu
-  kernels/sm80/row_statistics.cu)
+  kernels/sm80/row_statistics.cu
+  kernels/top_k/top_k.cu)
 target_link_libraries(seqweave_kernels PRIVATE seqweave_internal)
 seqweave_check_ptxas(seqweave_kernels)
 
@@ -74,5 +76,6 @@ target_sources(seqweave PRIVATE
   backends/cuda/hopper.cpp
   backends/cuda/kernel_call.cpp
   backends/cuda/portable.cpp
+  backends/cuda/top_k.cpp
   backends/cuda/vendor.cpp)
 target_link_libraries(seqweave PRIVATE CUDA::cudart)

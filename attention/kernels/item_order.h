@@ -9,10 +9,6 @@
 
 namespace seqweave::kernels {
 
-struct Assignment : WorkItem {
-  int sample;
-};
-
 struct ItemOrder {
   PlanView plan;
   int64_t num_items;
@@ -29,8 +25,8 @@ struct ItemOrder {
 
   static ItemOrder of(const AttentionParams& params, const PlanView& plan, Pass pass) {
     if (plan.items != nullptr) {
-      return {plan, int64_t{params.batch} * plan.num_items,
-              int64_t{params.batch} * plan.num_partials};
+      const int64_t repeats = plan.is_made_on_device ? 1 : params.batch;
+      return {plan, repeats * plan.num_items, repeats * plan.num_partials};
     }
     const Side side = owned_side(pass);
     const int heads = params.heads.count_on(side);
@@ -103,15 +99,16 @@ struct ItemOrder {
     return wave == 0 || (index - part) / wave % 2 == 0;
   }
 
-  [[nodiscard]] SEQWEAVE_HOST_DEVICE Assignment assignment(int index) const {
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE WorkItem assignment(int index) const {
     if (plan.items != nullptr) {
-      Assignment item{plan.items[index % plan.num_items], index / plan.num_items};
-      item.first_partial += item.sample * plan.num_partials;
+      WorkItem item = plan.items[index % plan.num_items];
+      item.sample += index / plan.num_items;
+      item.first_partial += index / plan.num_items * plan.num_partials;
       return item;
     }
     const int partial = index - static_cast<int>(num_items - num_partials);
     if (partial < 0) return consecutive(index);
-    Assignment item = consecutive(index - partial + partial / tail_parts);
+    WorkItem item = consecutive(index - partial + partial / tail_parts);
     item.part = partial % tail_parts;
     item.num_parts = tail_parts;
     item.first_partial = partial - item.part;
@@ -149,14 +146,17 @@ struct ItemOrder {
     absent_heads = ceil_div(all_heads, together) * together - all_heads;
   }
 
-  [[nodiscard]] SEQWEAVE_HOST_DEVICE Assignment consecutive(int index) const {
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE WorkItem consecutive(int index) const {
     const int group = (index + absent_heads * items_per_head) / (heads_together * items_per_head);
     const int first_head = greater(group * heads_together - absent_heads, 0);
     const int size = (group + 1) * heads_together - absent_heads - first_head;
     index -= first_head * items_per_head;
     const int head = first_head + index % size;
     const int nth = from_the_end ? items_per_head - 1 - index / size : index / size;
-    return {{head % heads, nth * plan.owned_slots, 0}, head / heads};
+    return {.head = head % heads,
+            .first_owned = nth * plan.owned_slots,
+            .first_list = 0,
+            .sample = head / heads};
   }
 };
 

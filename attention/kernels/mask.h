@@ -162,6 +162,11 @@ struct Band {
   }
 };
 
+/// The queries that may see a key.
+struct alignas(16) Spans {
+  Interval of[2];
+};
+
 struct Mask {
   Tokens queries;
   Tokens keys;
@@ -169,6 +174,7 @@ struct Mask {
   int sequence_length;
   const Interval* documents;  ///< [batch, sequence_length]: each token's document. May be null.
   const bool* key_mask;       ///< [batch, sequence_length]: false for padding. May be null.
+  const Spans* spans;         ///< [batch, sequence_length], within the queries. May be null.
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE const Tokens& tokens(Side side) const {
     return side == Side::kQueries ? queries : keys;

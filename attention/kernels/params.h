@@ -87,10 +87,10 @@ SEQWEAVE_HOST_DEVICE constexpr Terms terms_for(bool softcap_or_alibi, bool bias,
 
 /// What the parameters below can say, and so what both kernel families declare as backends.
 constexpr const char* kFeatures[]{
-    "causal",          "scale",        "window",        "dropout",      "layout",
-    "key_mask",        "document_ids", "softcap",       "alibi_slopes", "sinks",
-    "deterministic",   "ring",         "uneven_groups", "bias",         "window_sides",
-    "unequal_lengths", "value_dim",    "sample_slopes", "lse_gradient"};
+    "causal",        "scale",   "window",       "dropout",         "layout",        "key_mask",
+    "document_ids",  "softcap", "alibi_slopes", "sinks",           "deterministic", "ring",
+    "uneven_groups", "bias",    "window_sides", "unequal_lengths", "value_dim",     "sample_slopes",
+    "lse_gradient",  "seen_by", "selection"};
 
 struct AttentionParams {
   DataType dtype;

@@ -1,4 +1,5 @@
-// A tile plan as kernels read it. attention/layout/tile_plan.h builds one.
+// A tile plan as kernels read it. attention/layout/tile_plan.h builds one on the host, and
+// planner/planner.h on the device.
 #pragma once
 
 #include <cstdint>
@@ -37,6 +38,7 @@ struct Segment {
   int stride;
   int end;          ///< Slots in the list up to and including this segment.
   uint32_t owners;  ///< A bit for each owned slot that the layout pairs with these blocks.
+  uint32_t cut_by_spans = 0;  ///< The same for those that `Mask::spans` pair with only a part.
 };
 
 /// The work of one thread block: it owns a few slots of one side and streams lists of the other.
@@ -49,6 +51,7 @@ struct WorkItem {
   int part = 0;
   int num_parts = 1;
   int first_partial = 0;  ///< The place of part 0 among the plan's partial results.
+  int sample = 0;         ///< Negative for the room that a plan has left after its last item.
 
   /// The parts take turns with this many entries of a list.
   static constexpr int kTurnSlots = 8;
@@ -67,9 +70,26 @@ struct WorkItem {
 struct ListEntry {
   SlotId slot;
   uint32_t owners;
+  uint32_t cut_by_spans = 0;
 };
 
-/// Without a layout `items` is null: the items own consecutive slots and stream all in their reach.
+/// The key blocks that each block of queries sees. Any index outside the keys selects nothing.
+struct BlockSelection {
+  const void* indices;  ///< [batch, its heads, query blocks, width]. Null for no selection.
+  bool is_int64;
+  int64_t strides[4];
+  int width;
+  Heads heads;  ///< As if its heads were KV heads.
+  int query_block;
+  int key_block;
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int block(Side side) const {
+    return side == Side::kQueries ? query_block : key_block;
+  }
+};
+
+/// If `items` is null, the items stream all in their reach. If `owned` is, they own consecutive
+/// slots.
 struct PlanView {
   int owned_slots;  ///< By each item.
   const WorkItem* items;
@@ -79,6 +99,8 @@ struct PlanView {
   int num_items;
   int block_slots;  ///< Slots in a layout block.
   int num_partials;
+  /// Such a plan has the items of all samples, and knows their spans. Any other serves each sample.
+  bool is_made_on_device = false;
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int length(Interval list) const {
     return list.size() == 0 ? 0 : segments[list.end - 1].end;
@@ -98,7 +120,8 @@ struct PlanView {
     const Segment segment = segments[low];
     if (low > list.begin) n -= segments[low - 1].end;
     const int block = segment.first_block + n / block_slots * segment.stride;
-    return {{segment.run, block * block_slots + n % block_slots}, segment.owners};
+    return {
+        {segment.run, block * block_slots + n % block_slots}, segment.owners, segment.cut_by_spans};
   }
 };
 

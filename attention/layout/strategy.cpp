@@ -1,6 +1,8 @@
 #include "attention/layout/strategy.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "attention/kernels/item_order.h"
@@ -90,9 +92,28 @@ ListLengths list_lengths(const AttentionParams& params, const BlockTable* table)
   return cache.get(plan_key(*table, request), sample, share_of_problem(*table, request));
 }
 
-}  // namespace
+/// The host cannot read the choices, so it takes them to be unrelated.
+ListLengths selection_lengths(const AttentionParams& params,
+                              const kernels::BlockSelection& selection) {
+  const int blocks = kernels::ceil_div(params.mask.sequence_length, selection.key_block);
+  const double unchosen = std::max(1 - static_cast<double>(selection.width) / blocks, 0.0);
+  const auto length = [&](int owned_slots, Side side) {
+    const int block_slots = selection.block(side) / kernels::kSlotTokens;
+    const double owned_blocks =
+        1 + static_cast<double>(owned_slots - std::gcd(owned_slots, block_slots)) / block_slots;
+    return params.mask.keys.num_slots() * (1 - std::pow(unchosen, owned_blocks));
+  };
+  const auto wide = [&](Pass pass) {
+    return length(sm90::wide_slots(pass, sm90::padded_head_dim(params), Terms::kPlain),
+                  kernels::owned_side(pass));
+  };
+  return {.narrow = length(sm90::kNarrowSlots, Side::kQueries),
+          .wide_forward = wide(Pass::kForward),
+          .wide_backward = wide(Pass::kKeyValueGradient)};
+}
 
-HopperStrategy hopper_strategy(const AttentionParams& params, const BlockTable* table) {
+template <class FindLengths>
+HopperStrategy strategy_for(const AttentionParams& params, const FindLengths& find_lengths) {
   // Fitted to `kernel_harness time` on an H100: what a streamed slot costs in a narrow item against
   // a wide one, and what else a wide item costs, in slots. In one pass that includes the float32
   // dq.
@@ -110,13 +131,24 @@ HopperStrategy hopper_strategy(const AttentionParams& params, const BlockTable* 
   // The lengths depend on which heads the call has, and a deterministic result must not.
   if (!sm90::has_narrow_items(dim, terms) || params.deterministic) return strategy;
 
-  const ListLengths lengths = list_lengths(params, table);
+  const ListLengths lengths = find_lengths();
   const double narrow = kNarrowCost * lengths.narrow;
   if (narrow < lengths.wide_forward + kForwardOverhead) strategy.forward_slots = sm90::kNarrowSlots;
   if (narrow < lengths.wide_backward + kOnePassOverhead) {
     strategy.key_slots = strategy.query_slots = sm90::kNarrowSlots;
   }
   return strategy;
+}
+
+}  // namespace
+
+HopperStrategy hopper_strategy(const AttentionParams& params, const BlockTable* table) {
+  return strategy_for(params, [&] { return list_lengths(params, table); });
+}
+
+HopperStrategy hopper_strategy(const AttentionParams& params,
+                               const kernels::BlockSelection& selection) {
+  return strategy_for(params, [&] { return selection_lengths(params, selection); });
 }
 
 int64_t key_partial_bytes(const AttentionParams& params) {

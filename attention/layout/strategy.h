@@ -17,6 +17,8 @@ struct HopperStrategy {
 
 /// `table` is null without a layout. Of the tensors of `params` it reads only the widths.
 HopperStrategy hopper_strategy(const kernels::AttentionParams& params, const BlockTable* table);
+HopperStrategy hopper_strategy(const kernels::AttentionParams& params,
+                               const kernels::BlockSelection& selection);
 
 /// The partial results that a plain backward without a layout keeps on an H100, for items of keys
 /// that it splits. Of `params` it reads the batch, the heads, the mask and the widths of k and v.

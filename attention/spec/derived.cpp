@@ -2,6 +2,8 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/stack.h>
 
 #include <vector>
 
@@ -87,6 +89,14 @@ at::Tensor without_padding(const AttentionSpec& spec, const at::Tensor& kv) {
 
 at::Tensor document_numbers(const at::Tensor& document_ids) {
   return document_ids.ne(document_ids.roll(1, 1)).cumsum(1);
+}
+
+at::Tensor document_bounds(const at::Tensor& document_ids) {
+  const at::Tensor numbers = document_numbers(document_ids).contiguous();
+  const auto bound = [&](bool end) {
+    return at::searchsorted(numbers, numbers, /*out_int32=*/true, /*right=*/end);
+  };
+  return at::stack({bound(false), bound(true)}, 2);
 }
 
 }  // namespace seqweave::attention

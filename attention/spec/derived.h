@@ -52,6 +52,9 @@ at::Tensor without_padding(const AttentionSpec& spec, const at::Tensor& kv);
 /// Int64 [batch, sequence length] that rises by one with each new document.
 at::Tensor document_numbers(const at::Tensor& document_ids);
 
+/// Int32 [batch, sequence length, 2]: where each token's document begins and ends.
+at::Tensor document_bounds(const at::Tensor& document_ids);
+
 inline bool is_ring_step(const StepContext& context) {
   return context.result_sums.out.defined() || context.gradient_sums.q.defined();
 }

@@ -138,7 +138,7 @@ TEST_F(AllowList, RefusesEachOptionThatABuiltInKernelLeavesOut) {
     EXPECT_TRUE(refused[kernel].contains("dropout") && refused[kernel].contains("document_ids"));
   }
   for (const Kernel kernel : {Kernel::kHopper, Kernel::kPortable}) {
-    EXPECT_EQ(refused[kernel], (std::set<std::string>{"extras", "seen_by", "selection"}));
+    EXPECT_EQ(refused[kernel], (std::set<std::string>{"extras"}));
   }
   EXPECT_EQ(refused[Kernel::kTiled], std::set<std::string>{"extras"});
 }

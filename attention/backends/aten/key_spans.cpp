@@ -1,7 +1,6 @@
 #include "attention/backends/aten/key_spans.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/searchsorted.h>
 
 #include <algorithm>
 
@@ -27,11 +26,8 @@ KeySpans key_spans(const AttentionSpec& spec) {
     spans = {.starts = given.select(3, 0), .ends = given.select(3, 1)};
   }
   if (options.document_ids.defined()) {
-    const at::Tensor numbers = document_numbers(options.document_ids).contiguous();
-    const auto bound = [&](bool is_end) {
-      return at::searchsorted(numbers, numbers, /*out_int32=*/false, is_end).unsqueeze(2);
-    };
-    spans = intersection(spans, {.starts = bound(false), .ends = bound(true)});
+    const at::Tensor bounds = document_bounds(options.document_ids).to(at::kLong);
+    spans = intersection(spans, {.starts = bounds.narrow(2, 0, 1), .ends = bounds.narrow(2, 1, 1)});
   }
   if (options.key_mask.defined()) {
     const at::Tensor ends = options.key_mask.to(at::kLong).mul(spec.queries.length).unsqueeze(2);

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "attention/backends/aten/score_rules.h"
+#include "attention/backends/cuda/top_k.h"
 #include "attention/backends/kv_groups.h"
 #include "attention/spec/selection.h"
 #include "support/tensors.h"
@@ -121,12 +122,13 @@ at::Tensor block_sums(const AttentionSpec& spec, Side side, const at::Tensor& te
   const TopK& rule = spec.options.top_k.value();
   const int64_t block = side == Side::kQueries ? rule.query_block : rule.key_block;
   const Extent& extent = spec.tokens(side);
+  at::Tensor sums = tensor.new_zeros(
+      {tensor.size(0), count_blocks(extent.length, block), tensor.size(2), tensor.size(3)},
+      at::kDouble);
+  if (add_block_sums_on_gpu(spec, side, tensor, sums)) return sums;
   const at::Tensor tokens =
       side == Side::kKeys ? without_padding(spec, tensor.detach()) : tensor.detach();
   const at::Tensor blocks = counting(extent.positions, tokens).floor_divide(block);
-  at::Tensor sums = tokens.new_zeros(
-      {tokens.size(0), count_blocks(extent.length, block), tokens.size(2), tokens.size(3)},
-      at::kDouble);
   const int64_t step = rows_at_a_time(tokens, tokens.size(0) * tokens.size(2) * tokens.size(3));
   for (int64_t first = 0; first < tokens.size(1); first += step) {
     add_in_order(sums, 1, blocks.slice(0, first, first + step),
@@ -142,6 +144,7 @@ at::Tensor best_blocks(const AttentionSpec& spec, const at::Tensor& queries,
   at::Tensor best =
       queries.new_full({spec.batch, spec.heads.count, queries.size(1), width}, -1, at::kInt);
   if (blocks == 0 || best.numel() == 0) return best;
+  if (choose_on_gpu(spec, queries, rows, key_sums, best)) return best;
   const Chooser chooser(spec, key_sums);
   const int64_t step =
       rows_at_a_time(queries, spec.batch * spec.heads.count * std::max(blocks, queries.size(3)));

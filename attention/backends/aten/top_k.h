@@ -1,4 +1,5 @@
-// TopK's choice from ATen operations, in steps between which ranks can add up their shares.
+// TopK's choice in steps between which ranks can add up their shares. Where no GPU kernel serves a
+// step, ATen operations do it.
 //
 // Sums and scores are float64, and a score is rounded to float32 before it is compared. So how the
 // work is divided, which moves only the last bits, does not move the choice.

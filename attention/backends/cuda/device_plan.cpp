@@ -10,6 +10,7 @@
 #include <set>
 #include <span>
 
+#include "attention/backends/cuda/kernel_call.h"
 #include "attention/layout/layout_state.h"
 #include "support/check.h"
 #include "support/lru_cache.h"
@@ -53,16 +54,11 @@ struct Plans {
 
 }  // namespace
 
-PlanPointer device_plan(const Problem& problem, const layout::PlanRequest& request) {
-  if (!problem.spec.options.layout) {
-    const auto closed_form = std::make_shared<DevicePlan>();
-    closed_form->view.owned_slots = request.shape.owned_slots;
-    return closed_form;
-  }
+PlanPointer cached_plan(const Problem& problem, const layout::PlanRequest& request) {
   // Never destroyed: CUDA may be gone before static destructors run.
   static Plans& plans = *new Plans;
 
-  const layout::BlockTable table = problem.spec.options.layout->state().table();
+  const layout::BlockTable table = problem.spec.options.layout.value().state().table();
 
   std::vector<int64_t> key = layout::plan_key(table, request);
   key.push_back(problem.q.get_device());
@@ -80,6 +76,19 @@ PlanPointer device_plan(const Problem& problem, const layout::PlanRequest& reque
       array.record_stream(c10::cuda::getCurrentCUDAStream());
     }
   }
+  return plan;
+}
+
+PlanPointer new_plan(c10::Device device, const kernels::planner::Request& request) {
+  require(
+      kernels::planner::fits(request),
+      "the mask is too large to plan in one call: use larger blocks, or fewer samples or heads");
+  const auto plan = std::make_shared<DevicePlan>();
+  const auto bytes = static_cast<int64_t>(kernels::planner::plan_bytes(request));
+  const at::Tensor& memory =
+      plan->arrays.emplace_back(at::empty({bytes}, at::device(device).dtype(at::kByte)));
+  check_launch(kernels::planner::make_plan(request, memory.data_ptr(), plan->view,
+                                           c10::cuda::getCurrentCUDAStream()));
   return plan;
 }
 

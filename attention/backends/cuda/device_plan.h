@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "attention/kernels/planner/planner.h"
 #include "attention/spec/derived.h"
 
 namespace seqweave::attention {
@@ -13,9 +14,14 @@ struct DevicePlan {
   std::vector<at::Tensor> arrays;
 };
 
-/// The problem's plan, ready for a launch on the current stream; one without tables if it has no
-/// layout. Only the first use of a plan waits for the device.
-std::shared_ptr<const DevicePlan> device_plan(const Problem& problem,
+// Both are ready for a launch on the current stream.
+
+/// The plan of the problem's layout. Only its first use waits for the device.
+std::shared_ptr<const DevicePlan> cached_plan(const Problem& problem,
                                               const layout::PlanRequest& request);
+
+/// A plan that the device makes.
+std::shared_ptr<const DevicePlan> new_plan(c10::Device device,
+                                           const kernels::planner::Request& request);
 
 }  // namespace seqweave::attention

@@ -17,6 +17,9 @@ namespace sm90 = kernels::sm90;
 using kernels::Pass;
 
 layout::HopperStrategy strategy(const Problem& problem, const KernelCall& call) {
+  if (call.selection().indices != nullptr) {
+    return layout::hopper_strategy(call.params(), call.selection());
+  }
   if (!problem.spec.options.layout) return layout::hopper_strategy(call.params(), nullptr);
   const layout::BlockTable table = problem.spec.options.layout->state().table();
   return layout::hopper_strategy(call.params(), &table);

@@ -1,7 +1,5 @@
 #include "attention/backends/cuda/kernel_call.h"
 
-#include <ATen/ops/searchsorted.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -11,6 +9,7 @@
 
 #include "attention/backends/cuda/fused.h"
 #include "attention/kernels/dropout.h"
+#include "attention/spec/selection.h"
 #include "support/check.h"
 #include "support/tensors.h"
 
@@ -73,13 +72,31 @@ std::string bias_refusal(const AttentionSpec& spec) {
   return {};
 }
 
-/// Int32 [batch, sequence length, 2]: where each token's document begins and ends.
-at::Tensor document_bounds(const Problem& problem) {
-  const at::Tensor numbers = document_numbers(problem.spec.options.document_ids).contiguous();
-  const auto bound = [&](bool end) {
-    return at::searchsorted(numbers, numbers, /*out_int32=*/true, /*right=*/end);
+/// Int32 [batch, keys, 2, 2], within the queries. A single span stands twice.
+at::Tensor spans_of(const AttentionSpec& spec) {
+  const at::Tensor& given = spec.options.seen_by;
+  return given.new_empty({spec.batch, spec.keys.length, 2, 2}, at::kInt)
+      .copy_(given.to(at::kLong).clamp(0, spec.queries.length));
+}
+
+kernels::BlockSelection block_selection(const AttentionSpec& spec) {
+  const Selection& selection = spec.options.selection.value();
+  const at::Tensor& indices = selection.indices;
+  // A longer block is no different, and its slots would all be walked.
+  const auto at_most_all = [](int64_t block, const Extent& side) {
+    const int64_t slots = count_blocks(side.length, kernels::kSlotTokens);
+    return static_cast<int>(std::min(block, slots * kernels::kSlotTokens));
   };
-  return at::stack({bound(false), bound(true)}, 2);
+  kernels::Heads heads = heads_of(spec);
+  if (indices.size(1) == spec.num_heads) heads.group_size = 1;
+  if (indices.size(1) == 1) heads.group_size = static_cast<int>(spec.num_heads);
+  return {.indices = indices.select(1, selection_head(spec, 0)).const_data_ptr(),
+          .is_int64 = indices.scalar_type() == at::kLong,
+          .strides = {indices.stride(0), indices.stride(1), indices.stride(2), indices.stride(3)},
+          .width = static_cast<int>(indices.size(3)),
+          .heads = heads,
+          .query_block = at_most_all(selection.query_block, spec.queries),
+          .key_block = at_most_all(selection.key_block, spec.keys)};
 }
 
 }  // namespace
@@ -88,6 +105,9 @@ std::string own_refusal(const AttentionSpec& spec, int max_head_dim,
                         bool (*runs_on_current_device)()) {
   if (std::string refusal = fused_refusal(spec, max_head_dim); !refusal.empty()) return refusal;
   if (std::string refusal = bias_refusal(spec); !refusal.empty()) return refusal;
+  if (spec.options.selection && spec.options.layout) return "takes no selection with a layout";
+  if (spec.options.selection && spec.options.selection->query_block == 1)
+    return "takes no selection by token";
   if (spec.batch * spec.heads.count * max_head_dim >= kernels::kMaxTokenStride) {
     return "takes fewer samples times heads";
   }
@@ -183,12 +203,19 @@ void KernelCall::describe_mask(kernels::Mask& mask) {
   mask.sequence_length = static_cast<int>(problem_.spec.keys.length);
   if (options.document_ids.defined()) {
     at::Tensor& bounds = problem_.context.kept != nullptr ? *problem_.context.kept : documents_;
-    if (!bounds.defined()) bounds = document_bounds(problem_);
+    if (!bounds.defined()) bounds = document_bounds(options.document_ids);
     mask.documents = static_cast<const kernels::Interval*>(bounds.const_data_ptr());
   }
   if (options.key_mask.defined()) {
     key_mask_ = options.key_mask.contiguous();
     mask.key_mask = key_mask_.const_data_ptr<bool>();
+  }
+  if (options.seen_by.defined()) {
+    spans_ = spans_of(problem_.spec);
+    mask.spans = static_cast<const kernels::Spans*>(spans_.const_data_ptr());
+  }
+  if (options.selection && options.selection->query_block > 1) {
+    selection_ = block_selection(problem_.spec);
   }
 }
 
@@ -229,7 +256,16 @@ void KernelCall::shift_huge_rows(
 
 std::shared_ptr<const DevicePlan> KernelCall::plan(kernels::Pass pass,
                                                    layout::ItemShape shape) const {
-  return device_plan(problem_, plan_request(problem_.spec, kernels::owned_side(pass), shape));
+  if (problem_.spec.options.layout) {
+    return cached_plan(problem_, plan_request(problem_.spec, kernels::owned_side(pass), shape));
+  }
+  if (selection_.indices != nullptr || spans_.defined()) {
+    return new_plan(q_.device(), kernels::planner::Request::of(params_, selection_, pass,
+                                                               shape.owned_slots, shape.may_split));
+  }
+  const auto without_tables = std::make_shared<DevicePlan>();
+  without_tables->view.owned_slots = shape.owned_slots;
+  return without_tables;
 }
 
 at::Tensor KernelCall::workspace(size_t bytes) const {

@@ -29,6 +29,8 @@ class KernelCall {
              const BackwardInputs& inputs);
 
   [[nodiscard]] const kernels::AttentionParams& params() const { return params_; }
+  /// Without indices unless the problem has a selection by blocks.
+  [[nodiscard]] const kernels::BlockSelection& selection() const { return selection_; }
   [[nodiscard]] kernels::GradientParams gradient_params() const;
   [[nodiscard]] std::shared_ptr<const DevicePlan> plan(kernels::Pass pass,
                                                        layout::ItemShape shape) const;
@@ -50,10 +52,11 @@ class KernelCall {
   const Problem& problem_;
   c10::cuda::CUDAGuard device_;
   at::Tensor q_, k_, v_, documents_, key_mask_, alibi_slopes_, sinks_, grad_out_, sink_shares_;
-  at::Tensor bias_, row_shifts_, has_row_shifts_, grad_lse_;
+  at::Tensor bias_, row_shifts_, has_row_shifts_, grad_lse_, spans_;
   ForwardResult result_;
   Gradients grads_;
   kernels::AttentionParams params_{};
+  kernels::BlockSelection selection_{};
 };
 
 }  // namespace seqweave::attention

@@ -1,5 +1,6 @@
 // Stands in for this folder in a build without CUDA.
 #include "attention/backends/cuda/backends.h"
+#include "attention/backends/cuda/top_k.h"
 #include "support/check.h"
 
 namespace seqweave::attention {
@@ -29,6 +30,17 @@ std::shared_ptr<const Backend> gpu_backend(Kernel kernel) {
 
 std::span<const Kernel> fastest_first(c10::Device /*device*/) {
   return {};
+}
+
+bool add_block_sums_on_gpu(const AttentionSpec& /*spec*/, Side /*side*/,
+                           const at::Tensor& /*tensor*/, const at::Tensor& /*sums*/) {
+  return false;
+}
+
+bool choose_on_gpu(const AttentionSpec& /*spec*/, const at::Tensor& /*queries*/,
+                   const std::vector<TokenRun>& /*rows*/, const at::Tensor& /*key_sums*/,
+                   const at::Tensor& /*best*/) {
+  return false;
 }
 
 }  // namespace seqweave::attention

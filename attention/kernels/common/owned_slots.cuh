@@ -32,9 +32,9 @@ struct OwnedSlots {
 
   /// Fills in one slot.
   __device__ __forceinline__ void describe(const Mask& mask, const PlanView& plan,
-                                           const Assignment& item, int index) {
+                                           const WorkItem& item, int index) {
     const Tokens& tokens = mask.tokens(kSide);
-    const SlotId id = plan.items != nullptr ? plan.owned[item.first_owned + index]
+    const SlotId id = plan.owned != nullptr ? plan.owned[item.first_owned + index]
                                             : tokens.nth_slot(item.first_owned + index);
     const Slot slot = tokens.slot(id);
     const uint32_t rows = mask.unpadded(kSide, item.sample, slot).rows;
@@ -48,7 +48,8 @@ struct OwnedSlots {
     numbers[index] = slot.rows != 0 ? tokens.slot_number(id) : -1;
     unpadded_rows[index] = rows;
     any_row_reach[index] = {first.begin, last.end};
-    every_row_reach[index] = rows == kWholeSlot ? Interval{last.begin, first.end} : Interval{0, 0};
+    const bool is_whole = rows == kWholeSlot && (mask.spans == nullptr || plan.is_made_on_device);
+    every_row_reach[index] = is_whole ? Interval{last.begin, first.end} : Interval{0, 0};
   }
 
   __device__ __forceinline__ int list_length(const Mask& mask, const PlanView& plan,
@@ -80,7 +81,8 @@ struct OwnedSlots {
       fully_seen |= static_cast<uint32_t>(all && slot.rows == kWholeSlot) << index;
     }
     return {slot.token, slot.position, static_cast<uint16_t>(slot.rows),
-            static_cast<Bits>(seen & entry.owners), static_cast<Bits>(fully_seen & entry.owners)};
+            static_cast<Bits>(seen & entry.owners),
+            static_cast<Bits>(fully_seen & entry.owners & ~entry.cut_by_spans)};
   }
 
   /// Whether one of this lane's two rows of a slot is held and is no padding.
@@ -109,13 +111,16 @@ struct OwnedSlots {
                                        int sample, int first, const Streamed* step) const {
 #pragma unroll
     for (int m = 0; m < kRows; ++m) {
+      auto kept = ~ScoreBits<kColumns>{0};
+      if (mask.spans != nullptr) kept = within_spans<kColumns>(mask, sample, first + m, step);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Interval reach = mask.reach(kSide, sample, slots[first + m].position + Fragment::row(half));
         if (!is_real(first + m, half)) reach = {0, 0};
 #pragma unroll
         for (int n = 0; n < kColumns; ++n) {
-          const uint32_t seen = visible_columns(step[n], first + m, reach) >> Fragment::column(0);
+          const uint32_t seen = visible_columns(step[n], first + m, reach) >> Fragment::column(0) &
+                                static_cast<uint32_t>(kept >> first_bit(n, half));
 #pragma unroll
           for (int i = 0; i < Fragment::kSize; ++i) {
             const uint32_t bit = 1U << Fragment::column_offset(i);
@@ -127,6 +132,67 @@ struct OwnedSlots {
   }
 
  private:
+  /// A bit for each token of the slot at `position` that lies in an interval, or in either span.
+  __device__ __forceinline__ static uint32_t tokens_within(Interval interval, int position) {
+    const auto below = [&](int end) { return (1U << min(max(end - position, 0), 16)) - 1; };
+    return below(interval.end) & ~below(interval.begin);
+  }
+
+  __device__ __forceinline__ static uint32_t tokens_within(Spans spans, int position) {
+    return tokens_within(spans.of[0], position) | tokens_within(spans.of[1], position);
+  }
+
+  /// A bit for each of a lane's scores in a row of fragments, at `first_bit` plus its column
+  /// offset.
+  template <int kColumns>
+  using ScoreBits = std::conditional_t<kColumns <= 4, uint32_t, uint64_t>;
+
+  __device__ static constexpr int first_bit(int n, int half) {
+    return n / 2 * 16 + n % 2 * 4 + half * 2;
+  }
+
+  /// The scores of an owned slot that the spans leave.
+  /// Nothing is unrolled or known outside a step, because the registers are full.
+  template <int kColumns, class Streamed>
+  __device__ __forceinline__ auto within_spans(const Mask& mask, int sample, int index,
+                                               const Streamed* step) const {
+    using Bits = ScoreBits<kColumns>;
+    static_assert(kColumns <= 8);
+    const int lane = ptx::fresh_thread_index() % kLanes;
+    const auto spans = [&](int position, uint32_t rows, int row) {
+      if ((rows >> row & 1) == 0) return Spans{};
+      return mask.spans[int64_t{sample} * mask.sequence_length + (position + row)];
+    };
+    Bits kept = 0;
+    if constexpr (kSide == Side::kKeys) {
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        const Spans own = spans(slots[index].position, unpadded_rows[index], half * 8 + lane / 4);
+#pragma unroll 1
+        for (int n = 0; n < kColumns; ++n) {
+          const uint32_t columns = tokens_within(own, step[n].position) >> lane % 4 * 2;
+          kept |= Bits{columns & 0x303} << first_bit(n, half);
+        }
+      }
+    } else {
+      // Each lane finds the queries of one key of two slots, and gets those of its own columns.
+#pragma unroll 1
+      for (int pair = 0; pair < kColumns; pair += 2) {
+        const Streamed& keys = step[lesser(pair + lane / kSlotTokens, kColumns - 1)];
+        const uint32_t queries = tokens_within(spans(keys.position, keys.rows, lane % kSlotTokens),
+                                               slots[index].position);
+#pragma unroll 1
+        for (int column = 0; column < 8; ++column) {
+          const int source = column / 2 * 8 + lane % 4 * 2 + column % 2;
+          const uint32_t rows = __shfl_sync(ptx::kAllLanes, queries, source) >> lane / 4;
+          kept |= Bits{(rows & 0x1) | (rows >> 6 & 0x4)}
+                  << (first_bit(pair + column / 4, 0) + (column & 2) * 4 + column % 2);
+        }
+      }
+    }
+    return kept;
+  }
+
   __device__ __forceinline__ Interval reach() const {
     Interval all{0, 0};
 #pragma unroll 1
@@ -138,9 +204,8 @@ struct OwnedSlots {
   template <class Streamed>
   __device__ __forceinline__ static uint32_t visible_columns(const Streamed& slot, int owner,
                                                              Interval reach) {
-    const auto below = [&](int end) { return (1U << min(max(end - slot.position, 0), 16)) - 1; };
     const uint32_t paired = slot.seen_by >> owner & 1;
-    return paired * slot.rows & below(reach.end) & ~below(reach.begin);
+    return paired * slot.rows & tokens_within(reach, slot.position);
   }
 };
 

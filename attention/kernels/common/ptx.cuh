@@ -86,4 +86,11 @@ __device__ __forceinline__ float tanh(float x) {
   return y;
 }
 
+/// threadIdx.x, read anew each time, so that what a loop derives from it holds no registers.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 }  // namespace seqweave::kernels::ptx

@@ -5,13 +5,6 @@
 
 namespace seqweave::kernels::ptx {
 
-/// threadIdx.x, read anew each time, so that what a loop derives from it holds no registers.
-__device__ __forceinline__ uint32_t fresh_thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 /// c[16 x 8] += a[16 x 16] * b[16 x 8]
 template <class Element>
 __device__ __forceinline__ void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

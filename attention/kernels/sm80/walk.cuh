@@ -28,7 +28,7 @@ class Walk {
   struct Shared {
     // These two are here so that nothing derived from them holds registers through the steps.
     PlanView plan;
-    Assignment item;
+    WorkItem item;
     OwnedSlots<kSide, kOwnedSlots> owned;
     int kept_by_warp[kWarps];
     StreamedSlot gathered[kThreads];
@@ -38,7 +38,7 @@ class Walk {
   __device__ __forceinline__ Walk(const AttentionParams& params, const ItemOrder& order,
                                   Shared& shared)
       : params_(params), plan_(shared.plan), shared_(shared), item_(shared.item) {
-    const Assignment item = order.assignment(blockIdx.x);
+    const WorkItem item = order.assignment(blockIdx.x);
     if (threadIdx.x == 0) {
       shared.plan = order.plan;
       shared.item = item;
@@ -202,7 +202,7 @@ class Walk {
   const AttentionParams& params_;
   const PlanView& plan_;
   Shared& shared_;
-  const Assignment& item_;
+  const WorkItem& item_;
 };
 
 }  // namespace seqweave::kernels::sm80

@@ -56,7 +56,7 @@ template <Side kSide, int kOwnedSlots, int kStepSlots, int kStages,
 class Feed {
  public:
   /// After the last item comes one whose sample is negative.
-  struct Item : Assignment {
+  struct Item : WorkItem {
     OwnedSlots<kSide, kOwnedSlots> owned;
     // For an item of keys. The walker has no registers to hold them.
     int heads_in_turn;  ///< So many heads take turns, as if they had one list.
@@ -172,20 +172,22 @@ class Feed {
     for (uint32_t n = 0;; ++n) {
       Item& item = items_[n % kItemsAhead];
       item_ring_.wait_until_empty(n);
-      if (index >= order.num_items) {
-        if (lane() == 0) item.sample = -1;
+      if (lane() == 0) {
+        item.sample = -1;
+        if (index < order.num_items) static_cast<WorkItem&>(item) = order.assignment(index);
+      }
+      __syncwarp();
+      if (item.sample < 0) {
         signal(item_ring_.filled(n));
         step_ring_.wait_until_empty(next_step);
         publish(next_step, Step::kEndsWork, 0);
         return;
       }
-      if (lane() == 0) static_cast<Assignment&>(item) = order.assignment(index);
       if (kSide == Side::kKeys && lane() == 0) {
         item.heads_in_turn =
             order.interleaves_heads() ? params.heads.query_heads(kSide, item.head).size() : 1;
         item.walks_back = order.walks_back(index, item.part);
       }
-      __syncwarp();
       if (lane() < kOwnedSlots) item.owned.describe(params.mask, order.plan, item, lane());
       signal(item_ring_.filled(n));
       walk_lists(params, order.plan, item, next_step);

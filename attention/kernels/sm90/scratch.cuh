@@ -77,7 +77,7 @@ class Work {
 /// combines all in order, so the result does not depend on which that is.
 class Partials {
  public:
-  __device__ __forceinline__ Partials(const Scratch& scratch, const Assignment& item, int warp)
+  __device__ __forceinline__ Partials(const Scratch& scratch, const WorkItem& item, int warp)
       : part_(item.part),
         count_(item.num_parts),
         warps_(scratch.warps),

@@ -1,0 +1,61 @@
+// From lists to work items: a thread for each item splits it if it is long, and finds its turn.
+#pragma once
+
+#include "attention/kernels/planner/workspace.cuh"
+
+namespace seqweave::kernels::planner {
+
+/// Items run head by head, so that one head's tensors stay in L2. But each starts early enough
+/// that it does not run alone at the end.
+struct PlacedItem {
+  WorkItem item;
+  int bin;
+
+  __device__ PlacedItem(const Workspace& work, int number) {
+    const int heads = work.heads.count_on(work.side);
+    const int nth = number % work.groups;
+    // Under most masks the last queries and the first keys have the longest lists.
+    const int group = work.side == Side::kQueries ? work.groups - 1 - nth : nth;
+    item.head = number / work.groups % heads;
+    item.sample = number / work.groups / heads;
+    item.first_owned = group * work.owned_slots;
+    const Interval query_heads = work.heads.query_heads(work.side, item.head);
+    item.first_list = work.first_list(item.sample, group) + query_heads.begin;
+
+    const PlanView plan{.segments = work.segments};
+    uint64_t slots = 0;
+    for (int n = 0; n < query_heads.size(); ++n)
+      slots += plan.length(work.lists[item.first_list + n]);
+    // Both roundings keep the parts of all items within `most_parts`.
+    const uint64_t each_block = work.counters->streamed_slots / work.blocks_at_once + 1;
+    const uint64_t part_slots = max(each_block / kPartsPerBlock + 1, uint64_t{kLeastPartSlots});
+    if (work.may_split) item.num_parts = greater(static_cast<int>(slots / part_slots), 1);
+
+    const float share = __fdividef(slots, item.num_parts * static_cast<float>(each_block));
+    const float start = fminf(__fdividef(number, work.whole_items), 1 - 2 * share);
+    bin = lesser(greater(static_cast<int>(start * kBins), 0), kBins - 1);
+  }
+};
+
+/// For a whole block: where each bin's items begin.
+__device__ inline void find_bin_starts(const int (&sizes)[kBins], int (&starts)[kBins]) {
+  constexpr int kLaneBins = kBins / kLanes;
+  for (int bin = threadIdx.x; bin < kBins; bin += kThreads) starts[bin] = sizes[bin];
+  __syncthreads();
+  if (warp() == 0) {
+    int before = 0;
+    for (int n = 0; n < kLaneBins; ++n) {
+      int& own = starts[n * kLanes + lane()];
+      int sum = own;
+      for (int distance = 1; distance < kLanes; distance *= 2) {
+        const int lower = __shfl_up_sync(ptx::kAllLanes, sum, distance);
+        if (lane() >= distance) sum += lower;
+      }
+      own = before + sum - own;
+      before += __shfl_sync(ptx::kAllLanes, sum, kLanes - 1);
+    }
+  }
+  __syncthreads();
+}
+
+}  // namespace seqweave::kernels::planner

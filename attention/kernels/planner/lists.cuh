@@ -1,0 +1,237 @@
+// A warp makes one list: the streamed blocks that a group sees, in rising order and without
+// repeats.
+#pragma once
+
+#include "attention/kernels/planner/workspace.cuh"
+
+namespace seqweave::kernels::planner {
+
+/// What a streamed block is to a group: a bit for each owned slot that sees some of it, and above
+/// them a bit for each that the spans let see only a part.
+using Pairing = uint32_t;
+constexpr int kCutShift = 16;
+constexpr Pairing kAllOwners = (1U << kCutShift) - 1;
+
+/// Joins the blocks of one run that follow each other with the same pairing.
+class SegmentWriter {
+ public:
+  __device__ SegmentWriter(Segment* segments, int room, int block_slots)
+      : segments_(segments), room_(room), block_slots_(block_slots) {}
+
+  __device__ int count() const { return count_; }
+  __device__ int slots() const { return slots_; }
+
+  __device__ void begin_run(int run) {
+    run_ = run;
+    next_block_ = -1;
+    is_filling_ = false;
+  }
+
+  /// Each lane passes the pairing of block `first + lane()`.
+  __device__ void add(int first, Pairing pairing) {
+    const uint32_t seen = __ballot_sync(ptx::kAllLanes, pairing != 0);
+    if (seen == 0) return;
+    const Pairing left = __shfl_up_sync(ptx::kAllLanes, pairing, 1);
+    const Pairing before = lane() > 0 ? left : (first == next_block_ ? last_ : 0);
+    const uint32_t starts = __ballot_sync(ptx::kAllLanes, pairing != 0 && pairing != before);
+    __syncwarp();  // Another lane may have written this segment's end before.
+    if (is_filling_ || count_ + __popc(starts) > room_) return fill(first, seen);
+
+    const uint32_t up_to_own = ~0U >> (kLanes - 1 - lane());
+    Segment* own = segments_ + count_ + __popc(starts & up_to_own) - 1;
+    if ((starts >> lane() & 1) != 0) open(*own, first + lane(), pairing);
+    const uint32_t continued = (seen & ~starts) >> 1;
+    if (((seen & ~continued) >> lane() & 1) != 0) {
+      own->end = slots_ + __popc(seen & up_to_own) * block_slots_;
+    }
+    count_ += __popc(starts);
+    slots_ += __popc(seen) * block_slots_;
+    last_ = __shfl_sync(ptx::kAllLanes, pairing, kLanes - 1);
+    next_block_ = first + kLanes;
+  }
+
+ private:
+  __device__ void open(Segment& segment, int block, Pairing pairing) const {
+    segment.run = run_;
+    segment.first_block = block;
+    segment.stride = 1;
+    segment.owners = pairing & kAllOwners;
+    segment.cut_by_spans = pairing >> kCutShift;
+  }
+
+  /// With no room left, one more segment takes the rest of the run, gaps included. The spans
+  /// themselves then decide about each score.
+  __device__ void fill(int first, uint32_t seen) {
+    if (!is_filling_) {
+      is_filling_ = true;
+      next_block_ = first + __ffs(seen) - 1;
+      if (lane() == 0) open(segments_[count_], next_block_, ~Pairing{0});
+      ++count_;
+    }
+    const int end = first + kLanes - __clz(seen);
+    slots_ += (end - next_block_) * block_slots_;
+    next_block_ = end;
+    if (lane() == 0) segments_[count_ - 1].end = slots_;
+  }
+
+  Segment* segments_;
+  int room_;
+  int block_slots_;
+  int count_ = 0;
+  int slots_ = 0;
+  int run_ = 0;
+  int next_block_ = -1;
+  Pairing last_ = 0;
+  bool is_filling_ = false;
+};
+
+class ListMaker {
+ public:
+  /// A selection is put in order through a window of so many blocks.
+  static constexpr int kWindow = 1024;
+
+  struct Shared {
+    Pairing window[kWindow];
+    Interval owned[kCutShift];  ///< The positions of each slot.
+  };
+
+  __device__ ListMaker(const Workspace& work, Shared& shared, int list)
+      : work_(work),
+        shared_(shared),
+        group_(list % work.groups),
+        head_(list / work.groups % work.list_heads),
+        sample_(list / work.groups / work.list_heads) {
+    const Tokens& tokens = work.mask.tokens(work.side);
+    Interval own{0, 0};
+    if (lane() < work.owned_slots) {
+      own = shared.owned[lane()] = tokens.held(tokens.nth_slot(group_ * work.owned_slots + lane()));
+    }
+    __syncwarp();
+    num_owned_ = __popc(__ballot_sync(ptx::kAllLanes, own.size() > 0));
+    own_block_ = own.size() > 0 ? own.begin / work.selection.block(work.side) : -1;
+    reach_ = {work.mask.reach(work.side, sample_, shared.owned[0].begin).begin,
+              work.mask.reach(work.side, sample_, shared.owned[num_owned_ - 1].end - 1).end};
+  }
+
+  __device__ void make() {
+    int room = work_.span_segments();
+    if (work_.has_selection()) {
+      room = kMaxRuns;
+      for_each_owned_block([&](int block, Pairing) { room += choices_of(block).size(); });
+    }
+    const int first = __shfl_sync(ptx::kAllLanes,
+                                  lane() == 0 ? atomicAdd(&work_.counters->segments, room) : 0, 0);
+    // Each run may have to be filled, unless there is room for all that there can be.
+    const bool may_fill = !work_.has_selection() && room == kSpanSegments;
+    SegmentWriter writer(work_.segments + first, may_fill ? room - kMaxRuns : room,
+                         work_.streamed_block() / kSlotTokens);
+    const Tokens& streamed = work_.mask.tokens(other(work_.side));
+    for (int run = 0; run < streamed.num_runs; ++run) {
+      const Interval positions = streamed.positions[run].intersect(reach_);
+      writer.begin_run(run);
+      work_.has_selection() ? add_selected(writer, positions) : add_all(writer, positions);
+    }
+
+    const Interval heads = work_.selection.heads.query_heads(Side::kKeys, head_);
+    for (int head = heads.begin + lane(); head < heads.end; head += kLanes) {
+      work_.lists[work_.first_list(sample_, group_) + head] = {first, first + writer.count()};
+    }
+    if (lane() != 0) return;
+    atomicAdd(&work_.counters->streamed_slots, 1ULL * writer.slots() * heads.size());
+  }
+
+ private:
+  /// Calls `visit(block, owners)` for each block of the selection that the group has slots of.
+  template <class Visit>
+  __device__ void for_each_owned_block(Visit visit) const {
+    for (int index = 0; index < num_owned_;) {
+      const int block = __shfl_sync(ptx::kAllLanes, own_block_, index);
+      const Pairing owners = __ballot_sync(ptx::kAllLanes, own_block_ == block);
+      visit(block, owners);
+      index += __popc(owners);
+    }
+  }
+
+  __device__ Interval choices_of(int block) const {
+    return work_.is_transposed() ? work_.bucket(sample_, head_, block)
+                                 : Interval{0, work_.selection.width};
+  }
+
+  __device__ void add_all(SegmentWriter& writer, Interval positions) const {
+    const Interval slots = positions.in_units(kSlotTokens);
+    for (int first = slots.begin; first < slots.end; first += kLanes) {
+      const int slot = first + lane();
+      writer.add(first, slot < slots.end ? by_spans(kAllOwners, slot, positions) : 0);
+    }
+  }
+
+  __device__ void add_selected(SegmentWriter& writer, Interval positions) const {
+    const Interval blocks = positions.in_units(work_.streamed_block());
+    for (int begin = blocks.begin; begin < blocks.end;) {
+      const Interval window{begin, lesser(begin + kWindow, blocks.end)};
+      begin = mark(window);
+      for (int first = window.begin; first < window.end; first += kLanes) {
+        const int block = first + lane();
+        Pairing pairing = block < window.end ? shared_.window[block - window.begin] : 0;
+        if (pairing != 0 && work_.mask.spans != nullptr)
+          pairing = by_spans(pairing, block, positions);
+        writer.add(first, pairing);
+      }
+    }
+  }
+
+  /// Leaves the owners of each block of the window there. Returns the first chosen block after it.
+  __device__ int mark(Interval window) const {
+    __syncwarp();
+    for (int n = lane(); n < window.size(); n += kLanes) shared_.window[n] = 0;
+    __syncwarp();
+    int next = INT_MAX;
+    for_each_owned_block([&](int own, Pairing owners) {
+      const Interval choices = choices_of(own);
+#pragma unroll 4
+      for (int n = choices.begin + lane(); n < choices.end; n += kLanes) {
+        const int block =
+            work_.is_transposed() ? work_.choosers[n] : work_.choice(sample_, head_, own, n);
+        if (window.contains(block)) atomicOr(&shared_.window[block - window.begin], owners);
+        if (block >= window.end) next = lesser(next, block);
+      }
+    });
+    __syncwarp();
+    return __reduce_min_sync(ptx::kAllLanes, next);
+  }
+
+  /// What the spans leave of a streamed block's owners, as far as the block lies `within`.
+  __device__ Pairing by_spans(Pairing owners, int block, Interval within) const {
+    const int size = work_.streamed_block();
+    const Interval positions = within.intersect({block * size, (block + 1) * size});
+    const SlotSpans* of_slots = work_.slot_spans + sample_ * work_.key_slots();
+    const bool owns_keys = work_.side == Side::kKeys;
+    Pairing seen = 0;
+    Pairing cut = 0;
+    const Interval slots = positions.in_units(kSlotTokens);
+    for (int slot = slots.begin; slot < slots.end; ++slot) {
+      const Interval streamed = within.intersect({slot * kSlotTokens, (slot + 1) * kSlotTokens});
+      for (int index = 0; index < num_owned_; ++index) {
+        const Interval own = shared_.owned[index];
+        const Interval queries = owns_keys ? streamed : own;
+        const SlotSpans spans = of_slots[owns_keys ? own.begin / kSlotTokens : slot];
+        const auto most_queries = [&](const Spans& in) {
+          return greater(queries.intersect(in.of[0]).size(), queries.intersect(in.of[1]).size());
+        };
+        seen |= Pairing{most_queries(spans.of_any_key) > 0} << index;
+        cut |= Pairing{most_queries(spans.of_every_key) < queries.size()} << index;
+      }
+    }
+    seen &= owners;
+    return seen | (cut & seen) << kCutShift;
+  }
+
+  const Workspace& work_;
+  Shared& shared_;
+  int group_, head_, sample_;
+  int num_owned_;
+  int own_block_;  // Of the lane's slot.
+  Interval reach_;
+};
+
+}  // namespace seqweave::kernels::planner

@@ -1,0 +1,139 @@
+// The sizes of a plan that is made on the device, and the arrays that its kernels share.
+#pragma once
+
+#include <algorithm>
+
+#include "attention/kernels/common/launch.cuh"
+#include "attention/kernels/planner/planner.h"
+
+namespace seqweave::kernels::planner {
+
+constexpr int kThreads = 256;
+/// Spans can cut a list into any number of segments. The last of these covers all the rest.
+constexpr int kSpanSegments = 160;
+/// Items are sorted by when they should start, into so many bins.
+constexpr int kBins = 4 * kThreads;
+/// An item is split into parts of at least so many slots, and of at least this share of what one
+/// block does in the launch.
+constexpr int kLeastPartSlots = 256;
+constexpr int kPartsPerBlock = 4;
+
+/// Bounds on the spans of a slot's keys.
+struct alignas(16) SlotSpans {
+  Spans of_any_key;
+  Spans of_every_key;
+};
+
+/// These start at zero.
+struct Counters {
+  unsigned long long streamed_slots;  ///< By all items.
+  int choosers;
+  int segments;
+  int partials;
+  int bin_sizes[kBins];
+  int bin_cursors[kBins];
+};
+
+/// How many aligned blocks the runs touch. One that two runs share counts twice.
+SEQWEAVE_HOST_DEVICE int count_held_blocks(const Tokens& tokens, int block) {
+  int count = 0;
+  for (int run = 0; run < tokens.num_runs; ++run)
+    count += tokens.positions[run].in_units(block).size();
+  return count;
+}
+
+/// A group is the consecutive slots that an item owns. It has a list for each sample and each head
+/// of the selection, which the query heads share.
+struct Workspace : Request {
+  Workspace(const Request& request, void* memory) : Request(request) {
+    if (!has_selection()) {
+      selection = {.heads = {heads.count, 0, heads.count},
+                   .query_block = kSlotTokens,
+                   .key_block = kSlotTokens};
+    }
+    groups = ceil_div(mask.tokens(side).num_slots(), owned_slots);
+    list_heads = selection.heads.count_on(Side::kKeys);
+    key_blocks = ceil_div(mask.sequence_length, selection.key_block);
+    held_rows = count_held_blocks(mask.queries, selection.query_block);
+    // Two narrow items share a multiprocessor.
+    blocks_at_once = multiprocessors * (owned_slots < 8 ? 2 : 1);
+    const int64_t all_heads = int64_t{batch} * list_heads;
+    num_lists = all_heads * groups;
+    num_choices = all_heads * held_rows * selection.width;
+    num_buckets = is_transposed() ? all_heads * key_blocks : 0;
+    num_slot_spans = mask.spans != nullptr ? int64_t{batch} * key_slots() : 0;
+    whole_items = int64_t{batch} * heads.count_on(side) * groups;
+    most_segments = has_selection() ? num_choices * groups_per_block() + num_lists * kMaxRuns
+                                    : num_lists * span_segments();
+    const int64_t longest = int64_t{count_held_blocks(mask.tokens(other(side)), streamed_block())} *
+                            (streamed_block() / kSlotTokens);
+    const double most_slots = static_cast<double>(batch) * heads.count * groups * longest;
+    most_parts = may_split ? static_cast<int>(std::min<double>(most_slots / kLeastPartSlots,
+                                                               kPartsPerBlock * blocks_at_once))
+                           : 0;
+
+    const auto place = [&]<class T>(T*& array, int64_t count) {
+      array = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(memory) + bytes);
+      bytes += (count * sizeof(T) + 127) / 128 * 128;
+    };
+    place(counters, 1);
+    place(buckets, num_buckets);
+    zeroed_bytes = bytes;
+    place(choosers, is_transposed() ? num_choices : 0);
+    place(slot_spans, num_slot_spans);
+    place(segments, most_segments);
+    place(lists, int64_t{batch} * groups * heads.count);
+    place(items, whole_items + most_parts);
+  }
+
+  SEQWEAVE_HOST_DEVICE bool has_selection() const { return selection.indices != nullptr; }
+  SEQWEAVE_HOST_DEVICE bool is_transposed() const { return has_selection() && side == Side::kKeys; }
+  SEQWEAVE_HOST_DEVICE int streamed_block() const { return selection.block(other(side)); }
+  SEQWEAVE_HOST_DEVICE int key_slots() const { return ceil_div(mask.sequence_length, kSlotTokens); }
+  SEQWEAVE_HOST_DEVICE int span_segments() const {
+    return lesser(kSpanSegments, mask.tokens(other(side)).num_slots());
+  }
+
+  /// The n-th key block that a block of queries chose, or -1.
+  __device__ int choice(int sample, int head, int row, int n) const {
+    const int64_t* strides = selection.strides;
+    const int64_t at = sample * strides[0] + head * strides[1] + row * strides[2] + n * strides[3];
+    const int64_t block = selection.is_int64 ? static_cast<const int64_t*>(selection.indices)[at]
+                                             : static_cast<const int*>(selection.indices)[at];
+    return block >= 0 && block < key_blocks ? static_cast<int>(block) : -1;
+  }
+
+  __device__ Interval& bucket(int sample, int head, int key_block) const {
+    return buckets[(sample * list_heads + head) * key_blocks + key_block];
+  }
+
+  /// Into `lists`.
+  __device__ int first_list(int sample, int group) const {
+    return (sample * groups + group) * heads.count;
+  }
+
+  int groups, list_heads, key_blocks, held_rows, blocks_at_once, most_parts;
+  int64_t num_lists, num_choices, num_buckets, num_slot_spans, whole_items, most_segments;
+  size_t zeroed_bytes, bytes = 0;
+
+  Counters* counters;
+  Interval* buckets;      ///< [batch, list_heads, key_blocks]: ranges of `choosers`.
+  int* choosers;          ///< The query blocks that chose a key block, in any order.
+  SlotSpans* slot_spans;  ///< [batch, key_slots()]
+  Segment* segments;
+  Interval* lists;  ///< [batch, groups, query heads]
+  WorkItem* items;
+
+ private:
+  /// The most groups that hold a part of one block. Each further run can split a slot in two.
+  int groups_per_block() const {
+    const int slots = selection.block(side) / kSlotTokens + mask.tokens(side).num_runs - 1;
+    return lesser((slots + owned_slots - 2) / owned_slots + 1, groups);
+  }
+};
+
+__device__ __forceinline__ int64_t thread_number() {
+  return int64_t{blockIdx.x} * kThreads + threadIdx.x;
+}
+
+}  // namespace seqweave::kernels::planner

@@ -1,0 +1,273 @@
+// A block scores 64 rows against 64 key blocks at a time, and keeps only each row's best.
+#include "attention/kernels/common/launch.cuh"
+#include "attention/kernels/top_k/best_blocks.cuh"
+#include "attention/kernels/top_k/top_k.h"
+
+namespace seqweave::kernels::top_k {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kTile = 64;
+constexpr int kDepth = kLanes;
+
+template <class Launch>
+cudaError_t with_number(NumberType type, Launch launch) {
+  if (type == NumberType::kBfloat16) return launch(__nv_bfloat16{});
+  if (type == NumberType::kFloat16) return launch(__half{});
+  return type == NumberType::kFloat32 ? launch(float{}) : launch(double{});
+}
+
+template <class Number>
+__device__ __forceinline__ double widened(Number value) {
+  return static_cast<std::conditional_t<sizeof(Number) == 2, float, Number>>(value);
+}
+
+template <class Number>
+__device__ __forceinline__ const Number* column_of(const Rows& rows, int sample, int head,
+                                                   int column) {
+  return static_cast<const Number*>(rows.data) + sample * rows.strides[0] + head * rows.strides[2] +
+         column * rows.strides[3];
+}
+
+/// A thread adds up one column of one block.
+template <class Number>
+__global__ void block_sums_kernel(const __grid_constant__ SumParams params) {
+  const Rows& tokens = params.tokens;
+  const Interval blocks = tokens.run.in_units(params.block);
+  const int columns = tokens.heads * tokens.dim;
+  const int64_t number = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const auto column = static_cast<int>(number % columns);
+  const int block = blocks.begin + static_cast<int>(number / columns % blocks.size());
+  const auto sample = static_cast<int>(number / columns / blocks.size());
+  if (sample >= tokens.batch) return;
+
+  const Number* values =
+      column_of<Number>(tokens, sample, column / tokens.dim, column % tokens.dim);
+  const Interval own = tokens.run.intersect({block * params.block, (block + 1) * params.block});
+  const int64_t first_key = int64_t{sample} * params.sequence_length;
+  double sum = 0;
+#pragma unroll 8
+  for (int token = own.begin; token < own.end; ++token) {
+    const double value = widened(values[(token - tokens.run.begin) * tokens.strides[1]]);
+    sum += params.key_mask == nullptr || params.key_mask[first_key + token] ? value : 0;
+  }
+  const int64_t all_blocks = ceil_div(params.sequence_length, params.block);
+  params.sums[(sample * all_blocks + block) * columns + column] += sum;
+}
+
+/// c[16 x 8] += a[16 x 4] * b[4 x 8]
+__device__ __forceinline__ void multiply_add(double (&c)[4], const double (&a)[2], double b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
+      : "d"(a[0]), "d"(a[1]), "d"(b));
+#else
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+d"(c[2 * half]), "+d"(c[2 * half + 1])
+        : "d"(a[half]), "d"(b));
+  }
+#endif
+}
+
+/// The rows' heaps follow it. The padding keeps a warp's reads in different banks.
+struct ChoiceShared {
+  union {
+    struct {
+      double queries[kTile][kDepth + 4];
+      double keys[kTile][kDepth + 4];
+    };
+    uint32_t ranks[kTile][kTile + 1];
+  };
+  double inverse_counts[kTile];
+  Interval blocks;  ///< That any row may choose.
+};
+
+/// Which key blocks a row may have.
+class RowRules {
+ public:
+  __device__ RowRules(const ChoiceParams& params, int sample, int row) : params_(params) {
+    const int length = params.mask.sequence_length;
+    if (params.real_before != nullptr) real_before_ = params.real_before + sample * (length + 1L);
+    if (row >= params.queries.run.end) return;
+    const int first = row * params.query_block;
+    const int end = lesser(first + params.query_block, params.query_length);
+    reach_ = Interval{params.mask.reach(Side::kQueries, sample, first).begin,
+                      params.mask.reach(Side::kQueries, sample, end - 1).end}
+                 .intersect({0, length});
+    const int offset = length - params.query_length;
+    own = Interval{greater(first + offset, 0), end + offset}.in_units(params.key_block);
+    in_reach = reach_.in_units(params.key_block);
+  }
+
+  /// Of a block, among those positions.
+  __device__ int real_keys(int block, Interval within) const {
+    const Interval keys =
+        within.intersect({block * params_.key_block, (block + 1) * params_.key_block});
+    if (real_before_ == nullptr || keys.size() == 0) return keys.size();
+    return real_before_[keys.end] - real_before_[keys.begin];
+  }
+
+  __device__ bool sees(int block) const { return real_keys(block, reach_) > 0; }
+
+  Interval own{0, 0};
+  Interval in_reach{0, 0};
+
+ private:
+  const ChoiceParams& params_;
+  const int* real_before_ = nullptr;
+  Interval reach_{0, 0};
+};
+
+/// Leaves the ranks of a tile in shared memory. Each warp computes a quarter.
+template <class Number>
+__device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShared& shared,
+                                          int sample, int head, int first_row, int first_block) {
+  const Rows& queries = params.queries;
+  const int blocks = ceil_div(params.mask.sequence_length, params.key_block);
+  const int64_t block_stride = int64_t{params.heads.count_on(Side::kKeys)} * queries.dim;
+  const double* sums = params.key_sums + int64_t{sample} * blocks * block_stride +
+                       params.heads.kv_head(head) * queries.dim;
+  const int rows = warp() / 2 * 32 + lane() / 4;
+  const int columns = warp() % 2 * 32;
+  double scores[2][4][4] = {};
+  for (int first = 0; first < queries.dim; first += kDepth) {
+    // Past an edge it reads the last row or column again.
+    const int column = lesser(first + lane(), queries.dim - 1);
+    const bool is_inside = first + lane() < queries.dim;
+    const Number* values = column_of<Number>(queries, sample, head, column);
+    constexpr int kWarpRows = kTile * kLanes / kThreads;
+    Number of_queries[kWarpRows];
+    double of_keys[kWarpRows];
+#pragma unroll
+    for (int n = 0; n < kWarpRows; ++n) {
+      const int row = warp() * kWarpRows + n;
+      of_queries[n] = values[lesser(first_row + row, queries.run.size() - 1) * queries.strides[1]];
+      of_keys[n] = sums[lesser(first_block + row, blocks - 1) * block_stride + column];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kWarpRows; ++n) {
+      shared.queries[warp() * kWarpRows + n][lane()] = is_inside ? widened(of_queries[n]) : 0;
+      shared.keys[warp() * kWarpRows + n][lane()] = is_inside ? of_keys[n] : 0;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int step = 0; step < kDepth; step += 4) {
+      const int depth = step + lane() % 4;
+#pragma unroll
+      for (int m = 0; m < 2; ++m) {
+        const double a[2]{shared.queries[rows + m * 16][depth],
+                          shared.queries[rows + m * 16 + 8][depth]};
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          multiply_add(scores[m][n], a, shared.keys[columns + n * 8 + lane() / 4][depth]);
+        }
+      }
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int index = 0; index < 2 * 4 * 4; ++index) {
+    const int m = index / 16, n = index / 4 % 4, i = index % 4;
+    const int column = columns + n * 8 + lane() % 4 * 2 + i % 2;
+    shared.ranks[rows + m * 16 + i / 2 * 8][column] =
+        rank_of(static_cast<float>(scores[m][n][i] * shared.inverse_counts[column]));
+  }
+  __syncthreads();
+}
+
+template <class Number>
+__global__ __launch_bounds__(kThreads) void choose_kernel(
+    const __grid_constant__ ChoiceParams params) {
+  auto& shared = shared_memory<ChoiceShared>();
+  const Interval run = params.queries.run;
+  const int tiles = ceil_div(run.size(), kTile);
+  const int first_row = (tiles - 1 - blockIdx.x % tiles) * kTile;
+  const int head = blockIdx.x / tiles % params.heads.count;
+  const int sample = blockIdx.x / tiles / params.heads.count;
+  const int row = threadIdx.x;
+  const bool has_row = row < kTile && first_row + row < run.size();
+  const RowRules rules(params, sample, has_row ? run.begin + first_row + row : run.end);
+  BestBlocks<kTile> best(reinterpret_cast<uint64_t*>(&shared + 1) + row, params.k);
+
+  if (threadIdx.x == 0) shared.blocks = {INT_MAX, 0};
+  __syncthreads();
+  if (has_row) {
+    best.clear();
+    for (int block = rules.own.begin; block < rules.own.end; ++block) {
+      best.replace_worst(kFirstRank, block);
+    }
+    if (rules.in_reach.size() > 0) {
+      atomicMin(&shared.blocks.begin, rules.in_reach.begin);
+      atomicMax(&shared.blocks.end, rules.in_reach.end);
+    }
+  }
+  __syncthreads();
+
+  const Interval blocks = shared.blocks;
+  for (int first = blocks.begin; first < blocks.end; first += kTile) {
+    if (row < kTile) {
+      const int block = lesser(first + row, blocks.end - 1);
+      shared.inverse_counts[row] =
+          1.0 / greater(rules.real_keys(block, {0, params.mask.sequence_length}), 1);
+    }
+    rank_tile<Number>(params, shared, sample, head, first_row, first);
+    if (!has_row) continue;
+    // First all comparisons, so that the lanes make their few changes side by side.
+    uint64_t better = 0;
+    const uint32_t worst = best.worst_rank();
+#pragma unroll
+    for (int n = 0; n < kTile; ++n) better |= uint64_t{shared.ranks[row][n] > worst} << n;
+    for (; better != 0; better &= better - 1) {
+      const int block = first + __ffsll(static_cast<long long>(better)) - 1;
+      if (block >= rules.in_reach.end) break;
+      const uint32_t rank = shared.ranks[row][block - first];
+      if (rank > best.worst_rank() && !rules.own.contains(block) && rules.sees(block)) {
+        best.replace_worst(rank, block);
+      }
+    }
+  }
+  if (!has_row) return;
+  best.write(params.chosen +
+             (int64_t{sample} * params.heads.count + head) * params.chosen_head_stride +
+             int64_t{first_row + row} * params.k);
+}
+
+constexpr int kHeapBytes = kTile * sizeof(uint64_t);
+
+}  // namespace
+
+int most_blocks() {
+  int device = 0;
+  int bytes = 0;
+  if (!is_loadable(choose_kernel<float>) || cudaGetDevice(&device) != cudaSuccess ||
+      cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device) !=
+          cudaSuccess) {
+    return 0;
+  }
+  return (bytes - int{sizeof(ChoiceShared)}) / kHeapBytes;
+}
+
+cudaError_t add_block_sums(const SumParams& params, cudaStream_t stream) {
+  const Rows& tokens = params.tokens;
+  const int64_t threads =
+      int64_t{tokens.batch} * tokens.run.in_units(params.block).size() * tokens.heads * tokens.dim;
+  return with_number(tokens.type, [&]<class Number>(Number) {
+    return launch(block_sums_kernel<Number>, {(threads + kThreads - 1) / kThreads, kThreads},
+                  stream, params);
+  });
+}
+
+cudaError_t choose(const ChoiceParams& params, cudaStream_t stream) {
+  const Rows& queries = params.queries;
+  const Grid grid{int64_t{queries.batch} * queries.heads * ceil_div(queries.run.size(), kTile),
+                  kThreads, int{sizeof(ChoiceShared)} + params.k * kHeapBytes};
+  return with_number(queries.type, [&]<class Number>(Number) {
+    return launch(choose_kernel<Number>, grid, stream, params);
+  });
+}
+
+}  // namespace seqweave::kernels::top_k
