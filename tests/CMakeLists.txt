@@ -32,6 +32,7 @@ add_executable(mpi_tests
   mpi/memory_test.cpp
   mpi/operand_test.cpp
   mpi/overlap_test.cpp
+  mpi/planner_test.cpp
   mpi/plugin_test.cpp
   mpi/process_group_test.cpp
   mpi/reference.cpp

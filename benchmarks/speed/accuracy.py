@@ -29,6 +29,8 @@ def weights(case: Case, scores: Tensor, queries: Tensor, blocks: Tensor | None) 
     if case.mean_document:
         ids = case.document_ids()
         scores = scores.masked_fill(ids != ids[queries, None], -torch.inf)
+    if case.sees:
+        scores = scores.masked_fill(~case.sees(queries[:, None], keys), -torch.inf)
     if blocks is not None:
         paired = blocks[-1][queries // case.block][:, keys // case.block]
         scores = scores.masked_fill(~paired, -torch.inf)

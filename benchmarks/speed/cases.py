@@ -12,6 +12,7 @@ from torch import Tensor
 import seqweave
 
 K = 1024
+CACHED_LAYOUT = "our cached layout"
 
 # Whether a head pairs a block of queries with a block of keys.
 Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -33,6 +34,9 @@ class Case:
     mean_document: int = 0  # With it, the sample is packed with documents of about so many tokens.
     has_bias: bool = False
     peer: str = ""  # Named for the rows of SHAPES only.
+    kept: int = 0  # With it, each head's blocks of queries each select so many blocks at random.
+    spans: Callable[[], Tensor] | None = None
+    sees: Callable[[Tensor, Tensor], Tensor] | None = None  # The spans as a formula of query and key.
 
     def sizes(self) -> list[tuple[int, int, int, int]]:
         """Of q, k, v and the output."""
@@ -62,11 +66,19 @@ class Case:
         return torch.randn(size, generator=drawn, device="cuda", dtype=torch.bfloat16)
 
     @property
+    def is_sparse(self) -> bool:
+        return self.sparsity is not None or self.spans is not None
+
+    @property
+    def is_planned_on_gpu(self) -> bool:
+        return self.kept > 0 or self.spans is not None
+
+    @property
     def block(self) -> int:
         return int(self.sparsity["block"]) if self.sparsity else 0
 
     def layout(self, tokens: int) -> seqweave.BlockLayout | None:
-        if self.sparsity is None:
+        if self.sparsity is None or self.kept:
             return None
         heads = self.shape[2]
         if not self.random_share:
@@ -76,8 +88,20 @@ class Case:
         blocks = drawn | torch.eye(n, dtype=torch.bool)
         return seqweave.BlockLayout.from_dense(blocks.expand(heads, n, n), self.block)
 
+    def selection(self, tokens: int) -> seqweave.Selection:
+        n = tokens // self.block
+        drawn = torch.Generator("cuda").manual_seed(2)
+        scores = torch.rand(1, self.shape[2], n, n, generator=drawn, device="cuda")
+        # As in real selections, no block of keys goes unchosen.
+        scores.diagonal(0, 2, 3).fill_(2)
+        return seqweave.Selection(scores.topk(self.kept).indices, self.block, self.block)
+
     def blocks(self) -> Tensor | None:
         """Bool `[heads, n, n]` on the GPU."""
+        if self.kept:
+            indices = self.selection(self.shape[1]).indices[0]
+            heads, n, _ = indices.shape
+            return indices.new_zeros(heads, n, n, dtype=torch.bool).scatter_(2, indices, True)
         layout = self.layout(self.shape[1])
         return None if layout is None else layout.to_dense().cuda()
 
@@ -87,6 +111,9 @@ class Case:
         blocks, side = self.blocks(), self.block
         if self.mean_document:
             pairs = heads * sum(n * (n + 1) / 2 for n in self.document_lengths())
+        elif self.sees:
+            keys = torch.arange(tokens, device="cuda")
+            pairs = heads * sum(int(self.sees(rows[:, None], keys).sum()) for rows in keys.split(K))
         elif self.keys:
             pairs = heads * tokens * self.keys
         elif blocks is None:
@@ -153,6 +180,54 @@ CASES = [
 ]
 
 
+def selected(tokens: int, heads: int, block: int, kept: int) -> Case:
+    name = f"selection, {tokens / K:g}K, {heads} heads, {kept} blocks of {block}"
+    return Case(name, (1, tokens, heads, 128), sparsity={"block": block}, kept=kept)
+
+
+PROMPT, ANSWER, FRAME, CLEAN, DIFFUSED = 8000, 3096, 1560, 16 * K, 32
+
+
+def shared_prefix() -> Tensor:
+    tokens = torch.arange(32 * K, device="cuda")
+    in_answers = PROMPT + (tokens - PROMPT) % ANSWER
+    return seqweave.masks.tree(tokens.where(tokens < PROMPT, in_answers)[None])
+
+
+def sees_prefix(query: Tensor, key: Tensor) -> Tensor:
+    is_own_answer = (query - PROMPT) // ANSWER == (key - PROMPT) // ANSWER
+    return (key <= query) & ((key < PROMPT) | is_own_answer)
+
+
+def sees_diffused(query: Tensor, key: Tensor) -> Tensor:
+    row, column = query % CLEAN // DIFFUSED, key % CLEAN // DIFFUSED
+    return ((row == column) & ((query < CLEAN) == (key < CLEAN))) | ((key >= CLEAN) & (column < row))
+
+
+SELECTIONS = [
+    selected(32 * K, 16, 64, 64),
+    selected(32 * K, 16, 128, 32),
+    selected(75 * K, 12, 64, 150),
+    selected(128 * K, 16, 128, 16),
+]
+
+# Masks that the GPU plans in each call.
+CASES += [
+    *(case for case in SELECTIONS if case.block == 128),
+    Case("spans, shared prefix", spans=shared_prefix, sees=sees_prefix),
+    Case(
+        "spans, block-causal",
+        spans=lambda: seqweave.masks.block_causal(32 * K, FRAME, "cuda"),
+        sees=lambda query, key: key // FRAME <= query // FRAME,
+    ),
+    Case(
+        "spans, block diffusion",
+        spans=lambda: seqweave.masks.block_diffusion(CLEAN, DIFFUSED, "cuda"),
+        sees=sees_diffused,
+    ),
+]
+
+
 def grouped(
     tokens: int, heads: int, kv_heads: int, dim: int, value_dim: int = 0, causal: bool = True
 ) -> Case:
@@ -180,6 +255,7 @@ SHAPES = [
     replace(grouped(16 * K, 4, 4, 512), peer="memory-efficient"),
     Case("full, 75,600 on 512, 12 heads of 128", (1, 75600, 12, 128), keys=512, peer="cuDNN"),
     Case("full, 8K, 16 heads of 128, bias", (1, 8 * K, 16, 128), has_bias=True, peer="SDPA"),
+    *(replace(case, peer=CACHED_LAYOUT) for case in SELECTIONS),
 ]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import accuracy
 import torch
 import torch._inductor.config
-from cases import Case
+from cases import CACHED_LAYOUT, Case
 from peers import Attend, Setup, peer
 from torch import Tensor
 
@@ -116,6 +116,10 @@ def our_attention(case: Case, tokens: int) -> Attend:
         options["document_ids"] = case.document_ids()[None]
     if case.has_bias:
         options["bias"] = case.bias()
+    if case.kept:
+        options["selection"] = case.selection(tokens)
+    if case.spans:
+        options["seen_by"] = case.spans()
     return partial(seqweave.attention, causal=case.causal, layout=case.layout(tokens), **options)
 
 
@@ -138,7 +142,7 @@ def measure_pair(case: Case, setup: Setup, compiled: Barrier, gpu: Lock) -> Resu
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
         attend = peer(case, setup)
-        if case.sparsity:
+        if case.is_sparse:
             Contender(attend, by_heads(random_inputs(case))).seconds()
     with gpu:
         result = compare_with(case, setup, attend)
@@ -171,8 +175,9 @@ def compare_with(case: Case, setup: Setup, attend: Attend) -> Result:
     inputs = random_inputs(case)
     # A longer call loads the kernels and fills the allocator, so that the next one's extra time is
     # that of its layout and plans.
-    longer = [torch.cat([x, x[:, :128]], 1) for x in inputs]
-    Contender(our_attention(case, tokens + 128), longer).seconds()
+    if not case.is_planned_on_gpu:
+        longer = [torch.cat([x, x[:, :128]], 1) for x in inputs]
+        Contender(our_attention(case, tokens + 128), longer).seconds()
     start = time.perf_counter()
     ours = Contender(our_attention(case, tokens), inputs)
     ours.seconds()
@@ -180,7 +185,7 @@ def compare_with(case: Case, setup: Setup, attend: Attend) -> Result:
 
     theirs = Contender(attend, by_heads(inputs))
     error = accuracy.check(case, inputs, ours.run(), [x.transpose(1, 2) for x in theirs.run()])
-    for _ in range(1 if case.sparsity else 3):
+    for _ in range(1 if case.is_sparse else 3):
         theirs.take_turn()
         ours.take_turn()
     return Result(
@@ -199,7 +204,10 @@ def compare_shape(case: Case, is_sweep: bool) -> Result:
     """A sweep has short turns, and is checked against the peer alone."""
     inputs = random_inputs(case)
     ours = Contender(our_attention(case, case.shape[1]), inputs)
-    theirs = Contender(peer(case, Setup()), by_heads(inputs))
+    # Our own kernel gets the same order in memory on both sides.
+    is_ours = case.peer == CACHED_LAYOUT
+    their_inputs = [x.transpose(1, 2) for x in inputs] if is_ours else by_heads(inputs)
+    theirs = Contender(peer(case, Setup()), their_inputs)
     results = ours.run(), [x.transpose(1, 2) for x in theirs.run()]
     if is_sweep:
         error = accuracy.compare(case.name, *results, 2 * accuracy.TOLERANCE)

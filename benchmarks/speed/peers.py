@@ -6,11 +6,13 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-from cases import Case
+from cases import CACHED_LAYOUT, Case
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
+
+import seqweave
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 DEFAULT_TILE = 128
@@ -26,13 +28,15 @@ class Setup:
 
 
 def setups(case: Case) -> list[Setup]:
-    if case.sparsity is None:
+    if not case.is_sparse:
         return [Setup()]
     tried = {16: [(16, 1), (16, 4), (32, 2), (64, 4)], 64: [(64, 4)], 128: [(64, 4), (128, 8)]}
-    return [Setup(DEFAULT_TILE), *(Setup(*setup) for setup in tried[case.block])]
+    return [Setup(DEFAULT_TILE), *(Setup(*setup) for setup in tried[case.block or DEFAULT_TILE])]
 
 
 def peer(case: Case, setup: Setup) -> Attend:
+    if case.peer == CACHED_LAYOUT:
+        return cached_layout(case)
     if case.mean_document:
         return packed_flash_attention(case)
     if case.has_bias:
@@ -51,6 +55,18 @@ def on_backend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, *, causal: 
     with sdpa_kernel(backend):
         is_grouped = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=is_grouped)
+
+
+def cached_layout(case: Case) -> Attend:
+    blocks = case.blocks()
+    assert blocks is not None
+    layout = seqweave.BlockLayout.from_dense(blocks.cpu(), case.block)
+
+    def attend(*qkv: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return seqweave.attention(q, k, v, layout=layout, kernel="hopper").transpose(1, 2)
+
+    return attend
 
 
 def packed_flash_attention(case: Case) -> Attend:
@@ -84,7 +100,12 @@ def offer_inductor(setup: Setup) -> None:
 
 
 def block_mask(case: Case, tile: int) -> BlockMask:
-    """What `create_block_mask` gives, without its tokens x tokens mask."""
+    """For blocks, it is what `create_block_mask` gives, without its tokens x tokens mask."""
+    if sees := case.sees:
+        tokens = case.shape[1]
+        return create_block_mask(
+            lambda _sample, _head, query, key: sees(query, key), 1, 1, tokens, tokens, "cuda", tile
+        )
     blocks = case.blocks()
     assert blocks is not None
     if bool((blocks == blocks[0]).all()):

@@ -23,7 +23,7 @@ class Row:
 
     @property
     def is_sparse(self) -> bool:
-        return self.result.case.sparsity is not None
+        return self.result.case.is_sparse
 
 
 def best_setups(results: list[Result]) -> list[Row]:
@@ -79,6 +79,7 @@ def tables(
 ) -> str:
     columns = ["Seqweave ms", "Speed-up", "TFLOP/s", "Error"]
     dense = [row for row in rows if not row.is_sparse]
+    new_masks = [row for row in rows if row.result.case.is_planned_on_gpu]
     means = [
         f"Geometric mean at head dim {dim}: {geometric_mean(row.speed_up for row in group):.3f}\n"
         for dim, group in groupby(dense, lambda row: row.result.case.shape[3])
@@ -91,8 +92,12 @@ def tables(
             [
                 [*comparison(row), f"{row.result.plan_milliseconds:.0f}", row.setups]
                 for row in rows
-                if row.is_sparse
+                if row.is_sparse and row not in new_masks
             ],
+        ),
+        table(
+            ["New mask", "FlexAttention ms", *columns, "FlexAttention's set-ups"],
+            [[*comparison(row), row.setups] for row in new_masks],
         ),
         table(["Mask and shape", "cuDNN ms", *columns], [comparison(row) for row in dense]),
         "".join(means),
@@ -110,6 +115,7 @@ def tables(
 
 
 def chart(rows: list[Row], path: Path) -> None:
+    rows = [row for row in rows if not row.result.case.is_planned_on_gpu] or rows
     panels = {
         "FlexAttention": [row for row in rows if row.is_sparse],
         "cuDNN": [row for row in rows if not row.is_sparse],

@@ -112,7 +112,8 @@ struct OwnedSlots {
 #pragma unroll
     for (int m = 0; m < kRows; ++m) {
       auto kept = ~ScoreBits<kColumns>{0};
-      if (mask.spans != nullptr) kept = within_spans<kColumns>(mask, sample, first + m, step);
+      if (__builtin_expect(mask.spans != nullptr, 0))
+        kept = within_spans<kColumns>(mask, sample, first + m, step);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Interval reach = mask.reach(kSide, sample, slots[first + m].position + Fragment::row(half));
