@@ -93,6 +93,7 @@ struct TrainConfig {
   int64_t keep_checkpoints = 2;  ///< The newest ones. 0 keeps all.
   /// The keys of a whole sample. Unset means `seq_len`, and `train` takes no other.
   std::optional<int64_t> kv_seq_len{};
+  bool offload = false;  ///< Whether what `recompute` keeps waits in host memory.
 };
 
 /// A job's JSON config. docs/config.md describes each key.
