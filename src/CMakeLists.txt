@@ -22,6 +22,7 @@ target_sources(seqweave PRIVATE
   plan/schedule.cpp
   plan/token_plan.cpp
   registry/registry.cpp
+  training/host_store.cpp
   training/linear_cross_entropy.cpp
   training/recompute.cpp
   training/training.cpp)

@@ -47,7 +47,7 @@ void check_training_fits(const Config& config, const Mesh& mesh) {
                  "make it smaller, or raise model_parallel_size");
   if (config.train.steps == 0) return;
   require_memory(mesh, memory.least, "the model and " + batch_text(config, mesh),
-                 "lower it or train.batch_size, set train.recompute, or raise "
+                 "lower it or train.batch_size, set train.recompute and train.offload, or raise "
                  "sequence_parallel_size");
 }
 

@@ -77,6 +77,7 @@ class Step {
         schedule_(schedule),
         size_(config.model, schedule.heads.of_model_rank(), split.shape.model),
         on_cpu_(device == c10::kCPU),
+        offloads_(config.train.offload && !on_cpu_),
         element_(static_cast<double>(c10::elementSize(scalar_type(config.train.dtype)))),
         tokens_(real(split.batch * schedule.shard_tokens(Side::kQueries))),
         accumulates_(config.train.gradient_accumulation_steps > 1) {
@@ -92,15 +93,14 @@ class Step {
 
   StepMemory run() {
     const int64_t layers = config_.model.num_hidden_layers;
-    const auto attention = [&](int64_t layer) { return attentions_[layer % attentions_.size()]; };
     held_.add(&HeldBytes::weights, 3 * kFloat * size_.all);
     if (accumulates_) held_.add(&HeldBytes::gradients, kFloat * size_.all);
     held_.save(inputs() + stream(tokens_));
-    for (int64_t layer = 0; layer < layers; ++layer) layer_forward(attention(layer));
+    for (int64_t layer = 0; layer < layers; ++layer) layer_forward(layer);
     // How much a kernel needs beside these is less certain.
     const double after_forward = held_.now().total() - held_.now().temporaries;
     loss();
-    for (int64_t layer = layers; layer-- > 0;) layer_backward(attention(layer));
+    for (int64_t layer = layers; layer-- > 0;) layer_backward(layer);
     embedding_backward();
     update();
     const double for_weights = 4 * kFloat * size_.all;
@@ -168,37 +168,57 @@ class Step {
     held_.drop(cast(weights));
   }
 
-  void attention_forward(const AttentionMemory& attention) {
-    const double q = tokens_ * size_.query;
-    const double kv = tokens_ * size_.kv;
-    norm_forward(tokens_);
-    held_.save(cast(size_.hidden * (size_.query + 2 * size_.kv)));
-    // The rotation of q: its partners, two float32 terms and the result.
-    held_.hold_briefly(typed(3 * kv + 2 * q) + 2 * kFloat * q + std::max(cast(q), promoted(q)));
-    held_.save(attention.saved + attention.output);
-    // q and k as they were before the rotation live until the layer returns.
-    held_.hold_briefly(typed(q + kv) + attention.forward);
-    held_.save(cast(size_.hidden * size_.query));
-    residual_forward(tokens_);
+  [[nodiscard]] double qkv(double tokens) const {
+    return typed(tokens * (size_.query + 2 * size_.kv));
   }
 
-  /// `kept` stays until the whole layer is done.
-  void attention_backward(const AttentionMemory& attention, double kept) {
-    const double x = tokens_ * size_.hidden;
-    const double q = tokens_ * size_.query;
-    const double kv = tokens_ * size_.kv;
-    held_.hold(cast(x));
-    projection_backward(size_.hidden * size_.query, typed(q), cast(x));
-    held_.release(attention.output);
-    held_.hold_briefly(attention.backward);
-    held_.release(attention.saved - kept);
-    held_.hold(typed(2 * kv));
+  /// The caller counts q, k and v themselves.
+  void qkv_forward(double tokens) {
+    const double q = tokens * size_.query;
+    norm_forward(tokens);
+    held_.save(cast(size_.hidden * (size_.query + 2 * size_.kv)));
+    // The rotation of q: its partners, two float32 terms and the result.
+    held_.hold_briefly(typed(2 * q) + 2 * kFloat * q + std::max(cast(q), promoted(q)));
+  }
+
+  /// Frees the gradients of q, k and v.
+  void qkv_backward(double tokens) {
+    const double x = tokens * size_.hidden;
+    const double q = tokens * size_.query;
     held_.hold_briefly(2 * kFloat * q);  // The rotation's.
     projection_backward(size_.hidden * size_.query, typed(x), typed(q));
     for (int projection = 0; projection < 2; ++projection) {
-      projection_backward(size_.hidden * size_.kv, typed(x), typed(kv + x));
+      projection_backward(size_.hidden * size_.kv, typed(x), typed(tokens * size_.kv + x));
     }
-    norm_backward(tokens_);
+    norm_backward(tokens);
+  }
+
+  /// `kept` is there already.
+  void attention_forward(const AttentionMemory& attention, double kept) {
+    held_.save(attention.saved + attention.output - kept);
+    held_.hold_briefly(attention.forward);
+  }
+
+  /// Leaves the gradients of q, k and v, beside that of the output.
+  void attention_backward(const AttentionMemory& attention, double kept) {
+    held_.hold_briefly(attention.backward);
+    held_.release(attention.saved - kept);
+    held_.hold(qkv(tokens_));
+  }
+
+  /// All that follows attention in a layer.
+  void rest_forward(double tokens) {
+    held_.save(cast(size_.hidden * size_.query));
+    residual_forward(tokens);
+    mlp_forward(tokens);
+  }
+
+  /// Leaves the gradient of attention's output.
+  void rest_backward(double tokens) {
+    const double x = tokens * size_.hidden;
+    mlp_backward(tokens);
+    held_.hold(cast(x));
+    projection_backward(size_.hidden * size_.query, typed(tokens * size_.query), cast(x));
   }
 
   void mlp_forward(double tokens) {
@@ -223,44 +243,84 @@ class Step {
     norm_backward(tokens);
   }
 
-  /// The MLP's forward and backward under `train.recompute`. Leaves the gradient of its input.
-  void mlp_in_tiles() {
+  /// Of a recomputed layer.
+  [[nodiscard]] double tile_tokens() const {
     const int64_t step = std::max<int64_t>(detail::kRecomputedTokens / split_.batch, 1);
-    const double tile = std::min(real(step * split_.batch), tokens_);
-    const auto run_tile = [&](double tokens) {
-      mlp_forward(tokens);
-      mlp_backward(tokens);  // It frees as much as the tile's output, where it takes its input.
-    };
-    if (tile == tokens_) {
-      run_tile(tile);
-      return held_.hold(stream(tokens_));
-    }
-    held_.hold(stream(tokens_));
-    run_tile(tile);
+    return std::min(real(step * split_.batch), tokens_);
+  }
+
+  /// Leaves results of so many bytes a token, which `run(tokens)` makes for a tile.
+  template <class Run>
+  void in_tiles(double result_bytes, const Run& run) {
+    const double tile = tile_tokens();
+    run(tile);
+    if (tile == tokens_) return;
+    held_.hold(result_bytes * tokens_);
+    held_.drop(result_bytes * tile);
     const bool accumulated = std::exchange(accumulates_, true);
-    run_tile(std::min(tile, tokens_ - tile));
+    const double second = std::min(tile, tokens_ - tile);
+    run(second);
+    held_.drop(result_bytes * second);
     accumulates_ = accumulated;
   }
 
-  void layer_forward(const AttentionMemory& attention) {
-    // Backward runs the same again while it holds more, so the peak is not here.
-    if (config_.train.recompute) return held_.save(attention.kept + stream(tokens_));
-    attention_forward(attention);
-    mlp_forward(tokens_);
+  [[nodiscard]] const AttentionMemory& attention_of(int64_t layer) const {
+    return attentions_[layer % attentions_.size()];
   }
 
-  void layer_backward(const AttentionMemory& attention) {
-    if (!config_.train.recompute) {
-      mlp_backward(tokens_);
-      return attention_backward(attention, 0);
+  [[nodiscard]] double kept_by(int64_t layer) const {
+    return attention_of(layer).kept + stream(tokens_);
+  }
+
+  void layer_forward(int64_t layer) {
+    // Backward runs the same again while it holds more, so the peak is not here.
+    if (config_.train.recompute) {
+      if (offloads_ && layer > 0) held_.release(kept_by(layer - 1));
+      return held_.save(kept_by(layer));
     }
-    AttentionMemory again = attention;
-    again.saved -= attention.kept;
-    attention_forward(again);
-    mlp_in_tiles();
+    qkv_forward(tokens_);
+    attention_forward(attention_of(layer), 0);
+    rest_forward(tokens_);
+  }
+
+  void layer_backward(int64_t layer) {
+    if (config_.train.recompute) return recomputed_backward(layer);
+    rest_backward(tokens_);
+    held_.release(attention_of(layer).output);
+    attention_backward(attention_of(layer), 0);
+    held_.drop(typed(tokens_ * size_.query));
+    qkv_backward(tokens_);
+  }
+
+  void recomputed_backward(int64_t layer) {
+    const AttentionMemory& attention = attention_of(layer);
+    const bool is_tiled = tile_tokens() < tokens_;
+    if (!is_tiled) qkv_forward(tokens_);
+    attention_forward(attention, attention.kept);
+    in_tiles(stream(1) + typed(size_.query), [&](double tokens) {
+      rest_forward(tokens);
+      rest_backward(tokens);
+      // The tile's output goes, and the gradient of its input stays.
+      held_.release(stream(tokens));
+      held_.hold(stream(tokens));
+    });
     attention_backward(attention, attention.kept);
-    held_.release(attention.kept + stream(tokens_));
-    held_.drop(stream(tokens_));
+    if (offloads_ && layer > 0) held_.save(kept_by(layer - 1));
+    if (is_tiled) {
+      in_tiles(stream(1), [&](double tokens) {
+        qkv_forward(tokens);
+        held_.hold(qkv(tokens));
+        qkv_backward(tokens);
+        held_.save(stream(tokens));  // The input has not gone.
+        held_.hold(stream(tokens));
+      });
+      held_.drop(qkv(tokens_) + stream(tokens_));
+      held_.release(stream(tokens_));
+    } else {
+      qkv_backward(tokens_);
+    }
+    held_.release(attention.kept + attention.output);
+    held_.drop(typed(tokens_ * size_.query) + stream(tokens_));
   }
 
   /// Forward and backward, with the last norm. Leaves the gradient of the stream.
@@ -310,6 +370,7 @@ class Step {
   const detail::Schedule& schedule_;
   Sizes size_;
   bool on_cpu_;
+  bool offloads_;                            // To other memory than the device's.
   double element_;                           // The bytes of `train.dtype`.
   double tokens_;                            // Of this rank, over the samples.
   bool accumulates_;                         // Whether the weights have gradients already.

@@ -26,17 +26,26 @@ at::Tensor project(const at::Tensor& x, const at::Tensor& weight) {
   return at::linear(x, weight.to(x.scalar_type()));
 }
 
-/// Runs `part`, a column-parallel then a row-parallel projection, and sums it over the model group.
-at::Tensor across_model_group(const Communicator& group, const at::Tensor& x,
-                              const std::function<at::Tensor(const at::Tensor&)>& part) {
-  if (group.size() == 1) return part(x);
-  const auto same = [](const at::Tensor& tensor) { return tensor; };
-  const auto sum = [group](const at::Tensor& tensor) {
+at::Tensor same(const at::Tensor& tensor) {
+  return tensor;
+}
+
+LinearMap sum_over(const Communicator& group) {
+  return [group](const at::Tensor& tensor) {
     at::Tensor total = tensor.clone(at::MemoryFormat::Contiguous);
     group.all_reduce_sum(total);
     return total;
   };
-  return differentiable(part(differentiable(x, same, sum)), sum, same);
+}
+
+/// For the input of projections whose columns the model group shares out.
+at::Tensor to_each_rank(const Communicator& group, const at::Tensor& x) {
+  return group.size() == 1 ? x : differentiable(x, same, sum_over(group));
+}
+
+/// For the output of a projection whose rows it shares out.
+at::Tensor summed(const Communicator& group, const at::Tensor& x) {
+  return group.size() == 1 ? x : differentiable(x, sum_over(group), same);
 }
 
 }  // namespace
@@ -70,6 +79,7 @@ struct Decoder::Inputs {
   Rotary rotary;
   Sharding sharding;
   uint64_t dropout_seed;
+  std::shared_ptr<detail::HostStore> offload;
 };
 
 Decoder::Decoder(const Config& config, Mesh mesh)
@@ -77,6 +87,7 @@ Decoder::Decoder(const Config& config, Mesh mesh)
       mesh_(std::move(mesh)),
       type_(scalar_type(config.train.dtype)),
       recompute_(config.train.recompute),
+      offload_(config.train.offload),
       causal_(config.attention.causal.value_or(true)) {
   require<ConfigError>(model_.head_dim % 2 == 0,
                        "model.head_dim must be even for rotary positions, got {}", model_.head_dim);
@@ -157,44 +168,53 @@ at::Tensor Decoder::normalised(const at::Tensor& hidden, const at::Tensor& gain)
   return at::rms_norm(hidden, {model_.hidden_size}, gain, model_.rms_norm_eps).to(type_);
 }
 
-at::Tensor Decoder::attend(LayerWeights& weights, const at::Tensor& x, const Inputs& inputs) const {
+Tensors Decoder::make_qkv(const LayerWeights& weights, const at::Tensor& hidden,
+                          const Inputs& inputs, int64_t first_token) const {
+  const at::Tensor x = to_each_rank(mesh_.model(), normalised(hidden, weights.attention_norm));
   const auto heads = [&](const at::Tensor& weight) {
     return project(x, weight).unflatten(2, {weight.size(0) / model_.head_dim, model_.head_dim});
   };
   const auto kv_heads = [&](const at::Tensor& weight) {
     return heads(weight.narrow(0, weights.kv_rows.first, weights.kv_rows.count));
   };
-  const at::Tensor out = weights.attention->forward(
-      inputs.rotary(heads(weights.q)), inputs.rotary(kv_heads(weights.k)), kv_heads(weights.v),
-      {.causal = causal_, .dropout_seed = seed_tensor(inputs.dropout_seed, x.device())},
-      inputs.sharding);
-  return project(out.flatten(2), weights.o);
+  const at::Tensor q = inputs.rotary(heads(weights.q), first_token);
+  return {q, inputs.rotary(kv_heads(weights.k), first_token), kv_heads(weights.v)};
+}
+
+at::Tensor Decoder::finish_layer(const LayerWeights& weights, const at::Tensor& hidden,
+                                 const at::Tensor& attended) const {
+  const Communicator& group = mesh_.model();
+  const at::Tensor stream = hidden.add(summed(group, project(attended.flatten(2), weights.o)));
+  const at::Tensor x = to_each_rank(group, normalised(stream, weights.mlp_norm));
+  const at::Tensor inner = at::silu(project(x, weights.gate)).mul(project(x, weights.up));
+  return stream.add(summed(group, project(inner, weights.down)));
 }
 
 at::Tensor Decoder::run_layer(LayerWeights& weights, const at::Tensor& hidden,
                               const Inputs& inputs) const {
-  const auto attention = [this, &weights, inputs](const at::Tensor& stream) {
-    return stream.add(
-        across_model_group(mesh_.model(), normalised(stream, weights.attention_norm),
-                           [&](const at::Tensor& x) { return attend(weights, x, inputs); }));
-  };
-  const auto mlp = [this, &weights](const at::Tensor& stream) {
-    return stream.add(across_model_group(
-        mesh_.model(), normalised(stream, weights.mlp_norm), [&](const at::Tensor& x) {
-          return project(at::silu(project(x, weights.gate)).mul(project(x, weights.up)),
-                         weights.down);
-        }));
-  };
-  if (!recompute_) return mlp(attention(hidden));
-  return detail::recomputed(
-      hidden,
-      {.across_tokens = attention, .per_token = mlp, .keeps_attention = weights.is_on_backends});
+  const detail::LayerParts parts{
+      .before = [this, &weights, inputs](
+                    const at::Tensor& x,
+                    int64_t first_token) { return make_qkv(weights, x, inputs, first_token); },
+      .across_tokens =
+          [this, &weights, inputs](const Tensors& qkv) {
+            const at::Tensor seed = seed_tensor(inputs.dropout_seed, mesh_.device());
+            return weights.attention->forward(
+                qkv[0], qkv[1], qkv[2], {.causal = causal_, .dropout_seed = seed}, inputs.sharding);
+          },
+      .after = [this, &weights](
+                   const at::Tensor& x,
+                   const at::Tensor& attended) { return finish_layer(weights, x, attended); }};
+  if (!recompute_) return parts(hidden);
+  return detail::recomputed(hidden, parts,
+                            {.keeps_attention = weights.is_on_backends, .offload = inputs.offload});
 }
 
 at::Tensor Decoder::last_hidden(const ShardedBatch& batch, uint64_t dropout_seed) {
   Inputs inputs{.rotary = Rotary(model_, batch.positions),
                 .sharding = batch.sharding,
-                .dropout_seed = dropout_seed};
+                .dropout_seed = dropout_seed,
+                .offload = offload_ ? std::make_shared<detail::HostStore>() : nullptr};
   // The residual stream stays in float32.
   at::Tensor hidden = at::embedding(embedding_, batch.tokens, padding_row(model_).value_or(-1));
   for (LayerWeights& weights : layers_) {

@@ -47,14 +47,18 @@ class Decoder {
   [[nodiscard]] at::Tensor last_hidden(const ShardedBatch& batch, uint64_t dropout_seed);
   [[nodiscard]] at::Tensor run_layer(LayerWeights& weights, const at::Tensor& hidden,
                                      const Inputs& inputs) const;
-  [[nodiscard]] at::Tensor attend(LayerWeights& weights, const at::Tensor& x,
-                                  const Inputs& inputs) const;
+  [[nodiscard]] std::vector<at::Tensor> make_qkv(const LayerWeights& weights,
+                                                 const at::Tensor& hidden, const Inputs& inputs,
+                                                 int64_t first_token) const;
+  [[nodiscard]] at::Tensor finish_layer(const LayerWeights& weights, const at::Tensor& hidden,
+                                        const at::Tensor& attended) const;
   [[nodiscard]] at::Tensor normalised(const at::Tensor& hidden, const at::Tensor& gain) const;
 
   ModelConfig model_;
   Mesh mesh_;
   at::ScalarType type_;
   bool recompute_;
+  bool offload_;
   bool causal_;
   std::vector<Parameter> parameters_;
   at::Tensor embedding_, final_norm_, unembedding_;

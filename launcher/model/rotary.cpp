@@ -37,9 +37,12 @@ Rotary::Rotary(const ModelConfig& model, const at::Tensor& positions) {
   signed_sin_ = at::cat({sin.neg(), sin}, -1);
 }
 
-at::Tensor Rotary::operator()(const at::Tensor& heads) const {
+at::Tensor Rotary::operator()(const at::Tensor& heads, int64_t first_token) const {
+  const auto own = [&](const at::Tensor& table) {
+    return table.narrow(0, first_token, heads.size(1));
+  };
   const at::Tensor partners = heads.roll(heads.size(3) / 2, 3);
-  return heads.mul(cos_).addcmul(partners, signed_sin_).to(heads.scalar_type());
+  return heads.mul(own(cos_)).addcmul(partners, own(signed_sin_)).to(heads.scalar_type());
 }
 
 }  // namespace seqweave::launcher

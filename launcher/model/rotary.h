@@ -11,8 +11,8 @@ class Rotary {
  public:
   Rotary(const ModelConfig& model, const at::Tensor& positions);
 
-  /// Rotates a [batch, tokens, heads, dim] tensor.
-  [[nodiscard]] at::Tensor operator()(const at::Tensor& heads) const;
+  /// Rotates a [batch, tokens, heads, dim] tensor that holds the shard from `first_token` on.
+  [[nodiscard]] at::Tensor operator()(const at::Tensor& heads, int64_t first_token) const;
 
  private:
   at::Tensor cos_;

@@ -40,8 +40,9 @@ bool shapes_the_losses(const std::string& key, const Config& config) {
     return config.sparse_attention &&
            config.sparse_attention->head_numbering == HeadNumbering::kPerModelRank;
   }
-  constexpr std::array kHarmless{"train.steps",     "train.output",    "train.save_every",
-                                 "train.init_from", "train.recompute", "train.keep_checkpoints"};
+  constexpr std::array kHarmless{"train.steps",           "train.output",    "train.save_every",
+                                 "train.init_from",       "train.recompute", "train.offload",
+                                 "train.keep_checkpoints"};
   return (key == "sparse_attention" || key.find('.') != std::string::npos) &&
          std::ranges::count(kHarmless, key) == 0;
 }

@@ -70,6 +70,7 @@ void train_keys(Keys& key, TrainConfig& train) {
   key("dtype", train.dtype, OneOf<Precision>{precisions}).hint_unless_transformers();
   key("gradient_accumulation_steps", train.gradient_accumulation_steps, within(1));
   key("recompute", train.recompute).hint();
+  key("offload", train.offload);
   key("warmup_steps", train.warmup_steps, within(0)).hint();
   key("weight_decay", train.weight_decay, within<double>(0, 1e30));
   key("max_grad_norm", train.max_grad_norm, within<double>(0, 1e30));
@@ -85,6 +86,8 @@ void train_keys(Keys& key, TrainConfig& train) {
                        kMaxTokensPerStep, train.batch_size, train.kv_seq_len.value_or(0));
   require<ConfigError>(train.save_every == 0 || !train.output.empty(),
                        "train.save_every needs train.output, the folder to save in");
+  require<ConfigError>(!train.offload || train.recompute,
+                       "train.offload moves what train.recompute keeps, so set that too");
 }
 
 /// The hints are other tools' names for the same things.

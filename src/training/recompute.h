@@ -1,26 +1,36 @@
 // Activation checkpointing of a decoder layer.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <functional>
+#include <memory>
 
+#include "src/training/host_store.h"
 #include "src/training/sizes.h"
 
 namespace seqweave::detail {
 
-/// Two maps of [batch, tokens, ...] tensors, which run one after the other.
-struct RecomputedLayer {
-  std::function<at::Tensor(const at::Tensor&)> across_tokens;
-  /// Its result is like its input. It runs on a tile of tokens at a time.
-  std::function<at::Tensor(const at::Tensor&)> per_token;
+/// Three maps of [batch, tokens, ...] tensors. The outer two may get a tile of tokens at a time.
+struct LayerParts {
+  std::function<Tensors(const at::Tensor& input, int64_t first_token)> before;
+  std::function<at::Tensor(const Tensors&)> across_tokens;
+  std::function<at::Tensor(const at::Tensor& input, const at::Tensor& attended)> after;
+
+  at::Tensor operator()(const at::Tensor& input) const {
+    const at::Tensor attended = across_tokens(before(input, 0));
+    return after(input, attended);
+  }
+};
+
+struct Recomputation {
   /// Whether the attention in `across_tokens` runs on backends, and so need not run again.
   bool keeps_attention = false;
   int64_t tile_tokens = kRecomputedTokens;  ///< Over all samples.
+  /// With it, what is kept waits there. All layers of a pass share it.
+  std::shared_ptr<HostStore> offload{};
 };
 
 /// Keeps only `input` and attention's result for backward, which computes the rest again.
-at::Tensor recomputed(const at::Tensor& input, const RecomputedLayer& layer);
+at::Tensor recomputed(const at::Tensor& input, const LayerParts& parts, const Recomputation& how);
 
 }  // namespace seqweave::detail

@@ -84,6 +84,7 @@ TEST(Config, NamesWhatIsWrongWithTheText) {
   expect_refused("[]", {"must be an object"});
   expect_refused("{\n/* open", {"line 2", "never closed"});
   expect_refused(R"({"train": {"recompute": True}})", {"true, false and null"});
+  expect_refused(R"({"train": {"offload": true}})", {"train.offload", "train.recompute"});
   expect_refused(R"({"train": {"steps": 1, "steps": 2}})", {"\"steps\" appears twice"});
   expect_refused(std::string_view("{\0}\0", 4), {"UTF-16"});
   expect_refused(R"({"attention": {"window": None}})", {"true, false and null"});
@@ -333,6 +334,7 @@ TEST(Config, WhatItWritesReadsBackTheSame) {
         "max_position_embeddings": 14, "eos_token_id": [2, 3], "pad_token_id": -1},
       "train": {"data": "données/文", "document_separator": 0, "seq_len": 15, "batch_size": 16,
         "steps": 17, "learning_rate": 0.3, "seed": -18, "dtype": "float16", "recompute": true,
+        "offload": true,
         "gradient_accumulation_steps": 2, "warmup_steps": 19, "weight_decay": 0.4,
         "max_grad_norm": 0.5, "output": "run", "save_every": 20, "keep_checkpoints": 21}})");
   const config::Json written = config::to_json(Config::parse(given.dump()));

@@ -178,35 +178,40 @@ TEST(Training, RecomputesALayerInTilesButNotItsAttention) {
                               experimental::attention_on("counts", backend), /*head_chunks=*/2);
     const at::Tensor gain = leaf(problem.k[0][0]);
     int64_t most_tokens = 0;
-    detail::RecomputedLayer parts{
+    const at::Tensor by_token = problem.v.to(device());
+    const auto counted = [&](const at::Tensor& x) {
+      most_tokens = std::max(most_tokens, x.size(0) * x.size(1));
+      return x;
+    };
+    const detail::LayerParts parts{
+        .before =
+            [&](const at::Tensor& x, int64_t first) {
+              return Tensors{counted(x).mul(gain), x.add(by_token.narrow(1, first, x.size(1))),
+                             x.sin()};
+            },
         .across_tokens =
-            [&](const at::Tensor& x) {
-              return x.add(
-                  layer.forward({x.mul(gain), x, x.sin()}, {.causal = true}, nullptr, true));
-            },
-        .per_token =
-            [&](const at::Tensor& x) {
-              most_tokens = std::max(most_tokens, x.size(0) * x.size(1));
-              return x.mul(gain).tanh();
-            },
-        .tile_tokens = 8};
+            [&](const Tensors& qkv) { return layer.forward(qkv, {.causal = true}, nullptr, true); },
+        .after =
+            [&](const at::Tensor& x, const at::Tensor& attended) {
+              return counted(x).add(attended.mul(gain).tanh());
+            }};
     const auto results_of = [&](const auto& function) {
       most_tokens = backend->forwards = 0;
       const at::Tensor x = leaf(problem.q);
-      const at::Tensor out = function(x);
+      const at::Tensor out = function(function(function(x)));
       out.backward(problem.grad_out.to(device()));
       return Tensors{out.detach(), x.grad(), std::exchange(gain.mutable_grad(), {})};
     };
-    const Tensors right =
-        results_of([&](const at::Tensor& x) { return parts.per_token(parts.across_tokens(x)); });
+    const Tensors right = results_of(parts);
     const int once = backend->forwards;
-    for (const bool keeps : {true, false}) {
-      parts.keeps_attention = keeps;
+    const auto store = [] { return std::make_shared<detail::HostStore>(); };
+    for (const detail::Recomputation& how : std::vector<detail::Recomputation>{
+             {true, 8}, {false, 8}, {true, 1000}, {true, 8, store()}, {false, 1000, store()}}) {
       const Tensors results =
-          results_of([&](const at::Tensor& x) { return detail::recomputed(x, parts); });
+          results_of([&](const at::Tensor& x) { return detail::recomputed(x, parts, how); });
       for (size_t n = 0; n < right.size(); ++n) EXPECT_LT(distance(results[n], right[n]), 1e-12);
-      EXPECT_EQ(backend->forwards, keeps ? once : 2 * once);
-      EXPECT_EQ(most_tokens, 8);
+      EXPECT_EQ(backend->forwards, how.keeps_attention ? once : 2 * once);
+      EXPECT_EQ(most_tokens, std::min(how.tile_tokens, 2 * problem.shape.length));
     }
   }
 }

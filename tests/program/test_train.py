@@ -56,6 +56,7 @@ def test_dropout_recomputation_and_a_replicated_kv_head_do_not_depend_on_the_mes
     alone = train(settings)
     assert_same_run(train(settings | {"train.recompute": True}, sequence=2, model=2), alone)
     assert_same_run(train(settings, data=2), alone)
+    assert_same_run(train(settings | {"train.recompute": True, "train.offload": True}), alone)
 
 
 def test_accumulation_equals_one_large_batch():
