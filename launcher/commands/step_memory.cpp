@@ -295,7 +295,11 @@ class Step {
   void recomputed_backward(int64_t layer) {
     const AttentionMemory& attention = attention_of(layer);
     const bool is_tiled = tile_tokens() < tokens_;
-    if (!is_tiled) qkv_forward(tokens_);
+    const double prefetched = offloads_ && layer > 0 ? kept_by(layer - 1) : 0;
+    if (!is_tiled) {
+      held_.save(prefetched);
+      qkv_forward(tokens_);
+    }
     attention_forward(attention, attention.kept);
     in_tiles(stream(1) + typed(size_.query), [&](double tokens) {
       rest_forward(tokens);
@@ -305,22 +309,22 @@ class Step {
       held_.hold(stream(tokens));
     });
     attention_backward(attention, attention.kept);
-    if (offloads_ && layer > 0) held_.save(kept_by(layer - 1));
+    if (!is_tiled) qkv_backward(tokens_);
+    held_.drop(typed(tokens_ * size_.query));
+    held_.release(attention.output + (offloads_ ? attention.kept : 0));
     if (is_tiled) {
-      in_tiles(stream(1), [&](double tokens) {
+      held_.save(prefetched);
+      in_tiles(0, [&](double tokens) {
         qkv_forward(tokens);
         held_.hold(qkv(tokens));
         qkv_backward(tokens);
         held_.save(stream(tokens));  // The input has not gone.
-        held_.hold(stream(tokens));
       });
-      held_.drop(qkv(tokens_) + stream(tokens_));
+      held_.drop(qkv(tokens_));
       held_.release(stream(tokens_));
-    } else {
-      qkv_backward(tokens_);
     }
-    held_.release(attention.kept + attention.output);
-    held_.drop(typed(tokens_ * size_.query) + stream(tokens_));
+    held_.release(offloads_ ? 0 : attention.kept);
+    held_.drop(stream(tokens_));
   }
 
   /// Forward and backward, with the last norm. Leaves the gradient of the stream.

@@ -40,29 +40,30 @@ class Tiles {
   [[nodiscard]] Tensors gradients(const Map& map, const Tensors& inputs,
                                   const Tensors& grads) const {
     const auto of_tile = [&](const Tensors& tiles, int64_t first) {
-      Tensors leaves;
-      for (const at::Tensor& tile : tiles) leaves.push_back(tile.detach().requires_grad_());
-      const c10::AutoGradMode recording(true);
-      torch::autograd::backward(map(leaves, first), cut(grads, first));
-      for (at::Tensor& leaf : leaves) leaf = at::Tensor(leaf.grad());
-      return leaves;
+      return differentiate(map, tiles, first, grads);
     };
-    const c10::NoGradGuard not_recording;
     return results(of_tile, inputs);
   }
 
-  /// Results with a history. That of several tiles holds only the inputs.
-  [[nodiscard]] Tensors recorded(const Map& map, const Tensors& inputs) const {
-    if (is_one()) return map(inputs, 0);
-    return differentiable(
-        inputs, [&] { return Recorded{.outputs = results(map, inputs), .saved = inputs}; },
-        [*this, map](const Tensors& grads, const Tensors& saved) {
-          return gradients(map, saved, grads);
-        });
+  /// The same for one input, whose gradient is added to `sum`.
+  void add_gradient(const Map& map, const at::Tensor& input, const Tensors& grads,
+                    const at::Tensor& sum) const {
+    for (int64_t first = 0; first < tokens_; first += step_) {
+      cut({sum}, first)[0].add_(differentiate(map, cut({input}, first), first, grads)[0]);
+    }
   }
 
- private:
   [[nodiscard]] bool is_one() const { return tokens_ <= step_; }
+
+ private:
+  [[nodiscard]] Tensors differentiate(const Map& map, Tensors tiles, int64_t first,
+                                      const Tensors& whole_grads) const {
+    for (at::Tensor& tile : tiles) tile = tile.detach().requires_grad_();
+    const c10::AutoGradMode recording(true);
+    torch::autograd::backward(map(tiles, first), cut(whole_grads, first));
+    for (at::Tensor& tile : tiles) tile = at::Tensor(tile.grad());
+    return tiles;
+  }
 
   [[nodiscard]] Tensors cut(Tensors tensors, int64_t first) const {
     for (at::Tensor& tensor : tensors) tensor = tensor.slice(1, first, first + step_);
@@ -98,26 +99,48 @@ class Layer {
 
   [[nodiscard]] at::Tensor backward(const at::Tensor& grad, Tensors saved) const {
     if (how_.offload) saved = how_.offload->take(number_);
-    const c10::AutoGradMode recording(true);
     const at::Tensor input = saved.back().detach().requires_grad_();
     saved.pop_back();
-    at::Tensor attended;
-    attention::with_kept_results(saved, [&] {
-      const Tensors operands = tiles_.recorded(before_, {input});
-      // Not earlier, because memory peaks in attention's backward.
-      if (how_.offload && number_ > 0) {
-        operands.front().register_hook(
-            [this](const at::TensorBase& /*grad*/) { how_.offload->prefetch(number_ - 1); });
-      }
-      attended = across_tokens_(operands);
-    });
-    const Tensors grads = tiles_.gradients(after_, {input, attended}, {grad});
-    input.mutable_grad() = grads[0];  // What comes through attention is added in place.
-    attended.backward(grads[1]);
+    if (tiles_.is_one()) {
+      prefetch();
+      attend_backward(input, [&] { return before_({input}, 0); }, saved, grad);
+      return input.grad();
+    }
+    // Autograd stops at the operands. Unlike leaves, these do not hold their memory to the end.
+    Tensors of_operands;
+    const auto operands = [&] {
+      return differentiable(
+          {input}, [&] { return Recorded{.outputs = tiles_.results(before_, {input})}; },
+          [&of_operands](const Tensors& grads, const Tensors& /*saved*/) {
+            of_operands = grads;
+            return Tensors(1);
+          });
+    };
+    attend_backward(input, operands, saved, grad);
+    saved.clear();
+    prefetch();  // Not earlier, because memory peaks in attention's backward.
+    tiles_.add_gradient(before_, input, of_operands, input.grad());
     return input.grad();
   }
 
  private:
+  /// Through `after` and attention, into the gradient of `input`.
+  void attend_backward(const at::Tensor& input, c10::function_ref<Tensors()> operands,
+                       const Tensors& kept, const at::Tensor& grad) const {
+    at::Tensor attended;
+    attention::with_kept_results(kept, [&] {
+      const c10::AutoGradMode recording(true);
+      attended = across_tokens_(operands());
+    });
+    const Tensors grads = tiles_.gradients(after_, {input, attended}, {grad});
+    input.mutable_grad() = grads[0];
+    attended.backward(grads[1]);
+  }
+
+  void prefetch() const {
+    if (how_.offload && number_ > 0) how_.offload->prefetch(number_ - 1);
+  }
+
   Tiles::Map before_;
   std::function<at::Tensor(const Tensors&)> across_tokens_;
   Tiles::Map after_;

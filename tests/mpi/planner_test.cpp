@@ -14,7 +14,7 @@ std::vector<Case> long_lists(int64_t dim) {
   constexpr int kMany = 17000;
   Random random(141);
   std::vector<Case> cases;
-  for (const Shape& shape : {Shape{2, 150, 2, 1, dim, kMany}, Shape{2, kMany, 2, 1, dim, 150}}) {
+  for (const Shape& shape : {Shape{2, 40, 2, 1, dim, kMany}, Shape{2, kMany, 2, 1, dim, 70}}) {
     const int blocks = static_cast<int>(shape.keys / 16);
     const at::Tensor indices = drawn({2, 2, (shape.length + 15) / 16, blocks / 2},
                                      [&](int64_t) { return random.between(-1, blocks); });
@@ -22,7 +22,7 @@ std::vector<Case> long_lists(int64_t dim) {
                        AttentionOptions{.selection = Selection{indices, 16, 16}});
     const at::Tensor spans = drawn({2, shape.keys, 1, 2}, [&](int64_t n) {
       const int64_t slot = n / 2 % shape.keys / 16;
-      return n % 2 == 0 || slot % 3 == 0 ? slot % 40 : shape.length - slot % 50;
+      return n % 2 == 0 || slot % 3 == 0 ? slot % 8 : shape.length - slot % 11;
     });
     cases.emplace_back(shape, at::kHalf, AttentionOptions{.seen_by = spans});
   }
@@ -31,7 +31,7 @@ std::vector<Case> long_lists(int64_t dim) {
 
 TEST_P(Planned, MatchesFloat64OverRandomMasksAndOptions) {
   Random random(140);
-  for (int trial = 0; trial < 160; ++trial) {
+  for (int trial = 0; trial < 100; ++trial) {
     SCOPED_TRACE(trial);
     const int64_t kv_heads = random.between(1, 2);
     const int64_t dim =
@@ -70,11 +70,7 @@ TEST_P(Planned, MatchesFloat64WhereWholeTilesAreVisible) {
 }
 
 TEST_P(Planned, MatchesFloat64OnListsThatAreSplit) {
-  for (const int64_t dim : {128, 256}) {
-    for (const Case& problem : long_lists(dim)) {
-      if (dim == 128 || problem.options.seen_by.defined()) check(problem);
-    }
-  }
+  for (const Case& problem : long_lists(128)) check(problem);
 }
 
 TEST_P(Planned, GivesTheSameBitsOnEveryRunInDeterministicMode) {

@@ -42,6 +42,7 @@ CASES = {
     "recomputed": (1, RECOMPUTE | {"num_hidden_layers": 8}),
     "recomputed, bfloat16": (1, RECOMPUTE | BF16 | ACCUMULATE),
     "MLP in tiles": (1, LONG | RECOMPUTE),
+    "projections in tiles": (1, LONG | THIN | RECOMPUTE | BF16 | {"head_dim": 16}),
     "tiled attention": (1, THIN | RECOMPUTE),
     "dropout": (1, {"attention": {"dropout": 0.1}, "seq_len": 512}),
     "dense attention": (1, {"attention": {"type": "dense"}}),

@@ -32,7 +32,13 @@ struct PlacedItem {
     if (work.may_split) item.num_parts = greater(static_cast<int>(slots / part_slots), 1);
 
     const float share = __fdividef(slots, item.num_parts * static_cast<float>(each_block));
-    const float start = fminf(__fdividef(number, work.whole_items), 1 - 2 * share);
+    float place = nth;
+    // Lists of like length that run together pass the queries in step, and so meet in L2.
+    if (work.is_transposed()) {
+      const float mean = __fdividef(work.counters->streamed_slots + 1, work.whole_items);
+      place = (work.groups - 1) * fmaxf(1 - __fdividef(slots, 2 * mean), 0);
+    }
+    const float start = fminf(__fdividef(number - nth + place, work.whole_items), 1 - 2 * share);
     bin = lesser(greater(static_cast<int>(start * kBins), 0), kBins - 1);
   }
 };

@@ -46,7 +46,7 @@ __global__ void block_sums_kernel(const __grid_constant__ SumParams params) {
   const Interval own = tokens.run.intersect({block * params.block, (block + 1) * params.block});
   const int64_t first_key = int64_t{sample} * params.sequence_length;
   double sum = 0;
-#pragma unroll 8
+#pragma unroll 16
   for (int token = own.begin; token < own.end; ++token) {
     const double value = widened(values[(token - tokens.run.begin) * tokens.strides[1]]);
     sum += params.key_mask == nullptr || params.key_mask[first_key + token] ? value : 0;
@@ -72,7 +72,7 @@ __device__ __forceinline__ void multiply_add(double (&c)[4], const double (&a)[2
 #endif
 }
 
-/// The rows' heaps follow it. The padding keeps a warp's reads in different banks.
+/// The rows' candidates follow it. The padding keeps a warp's reads in different banks.
 struct ChoiceShared {
   union {
     struct {
@@ -94,12 +94,11 @@ class RowRules {
     if (row >= params.queries.run.end) return;
     const int first = row * params.query_block;
     const int end = lesser(first + params.query_block, params.query_length);
-    reach_ = Interval{params.mask.reach(Side::kQueries, sample, first).begin,
-                      params.mask.reach(Side::kQueries, sample, end - 1).end}
-                 .intersect({0, length});
+    reach = Interval{params.mask.reach(Side::kQueries, sample, first).begin,
+                     params.mask.reach(Side::kQueries, sample, end - 1).end}
+                .intersect({0, length});
     const int offset = length - params.query_length;
     own = Interval{greater(first + offset, 0), end + offset}.in_units(params.key_block);
-    in_reach = reach_.in_units(params.key_block);
   }
 
   /// Of a block, among those positions.
@@ -110,18 +109,26 @@ class RowRules {
     return real_before_[keys.end] - real_before_[keys.begin];
   }
 
-  __device__ bool sees(int block) const { return real_keys(block, reach_) > 0; }
-
-  Interval own{0, 0};
-  Interval in_reach{0, 0};
+  Interval own{0, 0};    ///< The blocks at its own positions.
+  Interval reach{0, 0};  ///< The keys that band and documents leave.
 
  private:
   const ChoiceParams& params_;
   const int* real_before_ = nullptr;
-  Interval reach_{0, 0};
 };
 
-/// Leaves the ranks of a tile in shared memory. Each warp computes a quarter.
+/// The warps of a block stand in a square of this side. Sums of queries are few, so they need more
+/// warps to fill the GPU. For tokens, larger shares read less shared memory.
+template <class Number>
+constexpr int kWarpsAcross = std::is_same_v<Number, double> ? 4 : 2;
+
+template <class Number>
+constexpr int kWarpRows = kTile / (kWarpsAcross<Number> * kWarpsAcross<Number>);
+
+template <class Number>
+constexpr int kChoiceThreads = kTile / kWarpRows<Number> * kLanes;
+
+/// Leaves the ranks of a tile in shared memory.
 template <class Number>
 __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShared& shared,
                                           int sample, int head, int first_row, int first_block) {
@@ -130,39 +137,41 @@ __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShar
   const int64_t block_stride = int64_t{params.heads.count_on(Side::kKeys)} * queries.dim;
   const double* sums = params.key_sums + int64_t{sample} * blocks * block_stride +
                        params.heads.kv_head(head) * queries.dim;
-  const int rows = warp() / 2 * 32 + lane() / 4;
-  const int columns = warp() % 2 * 32;
-  double scores[2][4][4] = {};
+  constexpr int kRows = kWarpRows<Number>;
+  constexpr int kShare = kTile / kWarpsAcross<Number>;
+  constexpr int kDown = kShare / 16, kAcross = kShare / 8;
+  const int rows = warp() / kWarpsAcross<Number> * kShare + lane() / 4;
+  const int columns = warp() % kWarpsAcross<Number> * kShare;
+  double scores[kDown][kAcross][4] = {};
   for (int first = 0; first < queries.dim; first += kDepth) {
     // Past an edge it reads the last row or column again.
     const int column = lesser(first + lane(), queries.dim - 1);
     const bool is_inside = first + lane() < queries.dim;
     const Number* values = column_of<Number>(queries, sample, head, column);
-    constexpr int kWarpRows = kTile * kLanes / kThreads;
-    Number of_queries[kWarpRows];
-    double of_keys[kWarpRows];
+    Number of_queries[kRows];
+    double of_keys[kRows];
 #pragma unroll
-    for (int n = 0; n < kWarpRows; ++n) {
-      const int row = warp() * kWarpRows + n;
+    for (int n = 0; n < kRows; ++n) {
+      const int row = warp() * kRows + n;
       of_queries[n] = values[lesser(first_row + row, queries.run.size() - 1) * queries.strides[1]];
       of_keys[n] = sums[lesser(first_block + row, blocks - 1) * block_stride + column];
     }
     __syncthreads();
 #pragma unroll
-    for (int n = 0; n < kWarpRows; ++n) {
-      shared.queries[warp() * kWarpRows + n][lane()] = is_inside ? widened(of_queries[n]) : 0;
-      shared.keys[warp() * kWarpRows + n][lane()] = is_inside ? of_keys[n] : 0;
+    for (int n = 0; n < kRows; ++n) {
+      shared.queries[warp() * kRows + n][lane()] = is_inside ? widened(of_queries[n]) : 0;
+      shared.keys[warp() * kRows + n][lane()] = is_inside ? of_keys[n] : 0;
     }
     __syncthreads();
 #pragma unroll
     for (int step = 0; step < kDepth; step += 4) {
       const int depth = step + lane() % 4;
 #pragma unroll
-      for (int m = 0; m < 2; ++m) {
+      for (int m = 0; m < kDown; ++m) {
         const double a[2]{shared.queries[rows + m * 16][depth],
                           shared.queries[rows + m * 16 + 8][depth]};
 #pragma unroll
-        for (int n = 0; n < 4; ++n) {
+        for (int n = 0; n < kAcross; ++n) {
           multiply_add(scores[m][n], a, shared.keys[columns + n * 8 + lane() / 4][depth]);
         }
       }
@@ -170,8 +179,8 @@ __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShar
   }
   __syncthreads();
 #pragma unroll
-  for (int index = 0; index < 2 * 4 * 4; ++index) {
-    const int m = index / 16, n = index / 4 % 4, i = index % 4;
+  for (int index = 0; index < kDown * kAcross * 4; ++index) {
+    const int m = index / 4 / kAcross, n = index / 4 % kAcross, i = index % 4;
     const int column = columns + n * 8 + lane() % 4 * 2 + i % 2;
     shared.ranks[rows + m * 16 + i / 2 * 8][column] =
         rank_of(static_cast<float>(scores[m][n][i] * shared.inverse_counts[column]));
@@ -179,64 +188,80 @@ __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShar
   __syncthreads();
 }
 
+template <class Value>
+__device__ __forceinline__ Value of_lane(int n, Value own) {
+  return __shfl_sync(ptx::kAllLanes, own, n);
+}
+
+/// A warp chooses for a few rows, one after the other. Its lane n remembers the n-th.
 template <class Number>
-__global__ __launch_bounds__(kThreads) void choose_kernel(
+__global__ __launch_bounds__(kChoiceThreads<Number>) void choose_kernel(
     const __grid_constant__ ChoiceParams params) {
+  constexpr int kRows = kWarpRows<Number>;
   auto& shared = shared_memory<ChoiceShared>();
   const Interval run = params.queries.run;
   const int tiles = ceil_div(run.size(), kTile);
   const int first_row = (tiles - 1 - blockIdx.x % tiles) * kTile;
   const int head = blockIdx.x / tiles % params.heads.count;
   const int sample = blockIdx.x / tiles / params.heads.count;
-  const int row = threadIdx.x;
-  const bool has_row = row < kTile && first_row + row < run.size();
-  const RowRules rules(params, sample, has_row ? run.begin + first_row + row : run.end);
-  BestBlocks<kTile> best(reinterpret_cast<uint64_t*>(&shared + 1) + row, params.k);
+  const int warp_row = warp() * kRows;
+  const int rows = lesser(run.size() - first_row - warp_row, kRows);
+  const RowRules rules(params, sample,
+                       lane() < rows ? run.begin + first_row + warp_row + lane() : run.end);
+  int count = 0;
+  uint32_t worst_rank = 0;
+  const auto best_of = [&](int n) {
+    auto* all = reinterpret_cast<Candidate*>(&shared + 1);
+    return BestBlocks{all + (warp_row + n) * BestBlocks::room(params.k), params.k,
+                      of_lane(n, count), of_lane(n, worst_rank)};
+  };
 
   if (threadIdx.x == 0) shared.blocks = {INT_MAX, 0};
   __syncthreads();
-  if (has_row) {
-    best.clear();
-    for (int block = rules.own.begin; block < rules.own.end; ++block) {
-      best.replace_worst(kFirstRank, block);
-    }
-    if (rules.in_reach.size() > 0) {
-      atomicMin(&shared.blocks.begin, rules.in_reach.begin);
-      atomicMax(&shared.blocks.end, rules.in_reach.end);
-    }
+  if (const Interval own = rules.own.hull(rules.reach.in_units(params.key_block)); own.size() > 0) {
+    atomicMin(&shared.blocks.begin, own.begin);
+    atomicMax(&shared.blocks.end, own.end);
   }
   __syncthreads();
 
   const Interval blocks = shared.blocks;
   for (int first = blocks.begin; first < blocks.end; first += kTile) {
-    if (row < kTile) {
-      const int block = lesser(first + row, blocks.end - 1);
-      shared.inverse_counts[row] =
+    if (threadIdx.x < kTile) {
+      const int block = lesser(first + threadIdx.x, blocks.end - 1);
+      shared.inverse_counts[threadIdx.x] =
           1.0 / greater(rules.real_keys(block, {0, params.mask.sequence_length}), 1);
     }
     rank_tile<Number>(params, shared, sample, head, first_row, first);
-    if (!has_row) continue;
-    // First all comparisons, so that the lanes make their few changes side by side.
-    uint64_t better = 0;
-    const uint32_t worst = best.worst_rank();
-#pragma unroll
-    for (int n = 0; n < kTile; ++n) better |= uint64_t{shared.ranks[row][n] > worst} << n;
-    for (; better != 0; better &= better - 1) {
-      const int block = first + __ffsll(static_cast<long long>(better)) - 1;
-      if (block >= rules.in_reach.end) break;
-      const uint32_t rank = shared.ranks[row][block - first];
-      if (rank > best.worst_rank() && !rules.own.contains(block) && rules.sees(block)) {
-        best.replace_worst(rank, block);
+    const Interval own = rules.own.intersect({first, first + kTile});
+    for (int block = own.begin; block < own.end; ++block) {
+      shared.ranks[warp_row + lane()][block - first] = kFirstRank;
+    }
+    __syncwarp();
+    for (int n = 0; n < rows; ++n) {
+      BestBlocks best = best_of(n);
+      const Interval reach{of_lane(n, rules.reach.begin), of_lane(n, rules.reach.end)};
+      for (int column = lane(); column < kTile; column += kLanes) {
+        Candidate candidate{shared.ranks[warp_row + n][column], first + column};
+        if (!__any_sync(ptx::kAllLanes, candidate.rank > best.worst_rank)) continue;
+        if (candidate.rank != kFirstRank &&
+            (candidate.block >= blocks.end || rules.real_keys(candidate.block, reach) == 0)) {
+          candidate.rank = 0;
+        }
+        best.offer(candidate);
+      }
+      if (lane() == n) {
+        count = best.count;
+        worst_rank = best.worst_rank;
       }
     }
   }
-  if (!has_row) return;
-  best.write(params.chosen +
-             (int64_t{sample} * params.heads.count + head) * params.chosen_head_stride +
-             int64_t{first_row + row} * params.k);
+  int* chosen =
+      params.chosen + (int64_t{sample} * params.heads.count + head) * params.chosen_head_stride;
+  for (int n = 0; n < rows; ++n)
+    best_of(n).write(chosen + int64_t{first_row + warp_row + n} * params.k);
 }
 
-constexpr int kHeapBytes = kTile * sizeof(uint64_t);
+constexpr int kBytesOfACandidateEach = kTile * sizeof(Candidate);
 
 }  // namespace
 
@@ -248,7 +273,7 @@ int most_blocks() {
           cudaSuccess) {
     return 0;
   }
-  return (bytes - int{sizeof(ChoiceShared)}) / kHeapBytes;
+  return (bytes - int{sizeof(ChoiceShared)}) / kBytesOfACandidateEach - BestBlocks::room(0);
 }
 
 cudaError_t add_block_sums(const SumParams& params, cudaStream_t stream) {
@@ -263,10 +288,11 @@ cudaError_t add_block_sums(const SumParams& params, cudaStream_t stream) {
 
 cudaError_t choose(const ChoiceParams& params, cudaStream_t stream) {
   const Rows& queries = params.queries;
-  const Grid grid{int64_t{queries.batch} * queries.heads * ceil_div(queries.run.size(), kTile),
-                  kThreads, int{sizeof(ChoiceShared)} + params.k * kHeapBytes};
+  const int64_t tiles =
+      int64_t{queries.batch} * queries.heads * ceil_div(queries.run.size(), kTile);
+  const int bytes = int{sizeof(ChoiceShared)} + BestBlocks::room(params.k) * kBytesOfACandidateEach;
   return with_number(queries.type, [&]<class Number>(Number) {
-    return launch(choose_kernel<Number>, grid, stream, params);
+    return launch(choose_kernel<Number>, {tiles, kChoiceThreads<Number>, bytes}, stream, params);
   });
 }
 
