@@ -47,9 +47,18 @@ add_library(seqweave_model STATIC
   training/optimizer.cpp
   training/training_data.cpp
   model/rotary.cpp
+  model/token_ops.cpp
   model/weights.cpp
   commands/workload.cpp)
 target_link_libraries(seqweave_model PUBLIC seqweave_storage seqweave_job)
+if(seqweave_with_cuda)
+  add_library(seqweave_token_kernels OBJECT model/token_kernels.cu)
+  target_link_libraries(seqweave_token_kernels PRIVATE seqweave_internal)
+  target_sources(seqweave_model PRIVATE model/fused_token_ops.cpp $<TARGET_OBJECTS:seqweave_token_kernels>)
+  target_link_libraries(seqweave_model PRIVATE CUDA::cudart)
+else()
+  target_sources(seqweave_model PRIVATE model/no_fused_token_ops.cpp)
+endif()
 
 add_library(seqweave_commands STATIC
   commands/attention_memory.cpp

@@ -39,8 +39,9 @@ add_executable(mpi_tests
   mpi/ring_test.cpp
   mpi/schedule_test.cpp
   mpi/selection_test.cpp
+  mpi/token_ops_test.cpp
   mpi/training_test.cpp)
-target_link_libraries(mpi_tests PRIVATE seqweave_job GTest::gtest)
+target_link_libraries(mpi_tests PRIVATE seqweave_model GTest::gtest)
 if(seqweave_with_cuda)
   target_sources(mpi_tests PRIVATE mpi/graph_test.cpp)
   target_link_libraries(mpi_tests PRIVATE CUDA::cudart)

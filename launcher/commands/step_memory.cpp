@@ -120,6 +120,9 @@ class Step {
     return on_cpu_ ? if_cast(kFloat * elements) : 0;
   }
 
+  /// Whether model/fused_token_ops.cpp serves, as it does at the widths of real models.
+  [[nodiscard]] bool is_fused() const { return !on_cpu_ && element_ < kFloat; }
+
   /// All of the step's batches, and the rotary tables of one.
   [[nodiscard]] double inputs() const {
     const double length = real(config_.train.seq_len);
@@ -129,14 +132,14 @@ class Step {
     const double ids = 2 * (split_.batch == 1 ? positions : tokens_);
     const double documents = config_.train.document_separator ? real(split_.batch) * length : 0;
     return kLong * real(config_.train.gradient_accumulation_steps) * (ids + positions + documents) +
-           2 * kFloat * shard * real(config_.model.head_dim);
+           kFloat * shard * real(config_.model.head_dim);
   }
 
   /// On a GPU the norm is one kernel. On the CPU it is several, which also save the scaled input.
   void norm_forward(double tokens) {
     if (on_cpu_) held_.hold(stream(tokens));
     held_.save(typed(tokens * size_.hidden));
-    held_.hold_briefly(if_cast(stream(tokens)));
+    if (!is_fused()) held_.hold_briefly(if_cast(stream(tokens)));
   }
 
   /// Frees the gradient of its output, and its input.
@@ -178,14 +181,15 @@ class Step {
     norm_forward(tokens);
     held_.save(cast(size_.hidden * (size_.query + 2 * size_.kv)));
     // The rotation of q: its partners, two float32 terms and the result.
-    held_.hold_briefly(typed(2 * q) + 2 * kFloat * q + std::max(cast(q), promoted(q)));
+    held_.hold_briefly(typed(2 * q) +
+                       (is_fused() ? 0 : 2 * kFloat * q + std::max(cast(q), promoted(q))));
   }
 
   /// Frees the gradients of q, k and v.
   void qkv_backward(double tokens) {
     const double x = tokens * size_.hidden;
     const double q = tokens * size_.query;
-    held_.hold_briefly(2 * kFloat * q);  // The rotation's.
+    held_.hold_briefly(is_fused() ? typed(q) : 2 * kFloat * q);  // The rotation's.
     projection_backward(size_.hidden * size_.query, typed(x), typed(q));
     for (int projection = 0; projection < 2; ++projection) {
       projection_backward(size_.hidden * size_.kv, typed(x), typed(tokens * size_.kv + x));
@@ -206,7 +210,7 @@ class Step {
     held_.hold(qkv(tokens_));
   }
 
-  /// All that follows attention in a layer.
+  /// All that follows attention in a layer, but for the last projection's result.
   void rest_forward(double tokens) {
     held_.save(cast(size_.hidden * size_.query));
     residual_forward(tokens);
@@ -223,8 +227,8 @@ class Step {
 
   void mlp_forward(double tokens) {
     norm_forward(tokens);
-    held_.save(cast(3 * size_.hidden * size_.inner) + typed(4 * tokens * size_.inner));
-    residual_forward(tokens);
+    held_.save(cast(3 * size_.hidden * size_.inner) +
+               typed((is_fused() ? 3 : 4) * tokens * size_.inner));
   }
 
   void mlp_backward(double tokens) {
@@ -236,7 +240,7 @@ class Step {
     held_.release(wide);
     held_.hold(2 * wide);  // The gradients of both factors.
     held_.drop(wide);
-    held_.release(2 * wide);
+    held_.release(is_fused() ? wide : 2 * wide);
     projection_backward(weights, typed(x), wide);
     held_.release(wide);
     projection_backward(weights, typed(x), wide + typed(x));
@@ -281,6 +285,7 @@ class Step {
     qkv_forward(tokens_);
     attention_forward(attention_of(layer), 0);
     rest_forward(tokens_);
+    residual_forward(tokens_);
   }
 
   void layer_backward(int64_t layer) {
@@ -304,9 +309,7 @@ class Step {
     in_tiles(stream(1) + typed(size_.query), [&](double tokens) {
       rest_forward(tokens);
       rest_backward(tokens);
-      // The tile's output goes, and the gradient of its input stays.
-      held_.release(stream(tokens));
-      held_.hold(stream(tokens));
+      held_.hold(stream(tokens));  // The gradient of its input.
     });
     attention_backward(attention, attention.kept);
     if (!is_tiled) qkv_backward(tokens_);

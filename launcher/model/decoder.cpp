@@ -2,8 +2,6 @@
 
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/rms_norm.h>
-#include <ATen/ops/silu.h>
 
 #include <utility>
 
@@ -24,6 +22,21 @@ namespace {
 
 at::Tensor project(const at::Tensor& x, const at::Tensor& weight) {
   return at::linear(x, weight.to(x.scalar_type()));
+}
+
+/// Has the shape and the gradients of `stream + project(x, weight)`, but not its values.
+at::Tensor as_if_projected_and_added(const at::Tensor& stream, const at::Tensor& x,
+                                     const at::Tensor& weight) {
+  const at::Tensor cast = weight.to(x.scalar_type());
+  const auto forward = [&] {
+    return Recorded{.outputs = {stream.new_empty({}).expand_as(stream)}, .saved = {x, cast}};
+  };
+  const auto backward = [](const Tensors& grads, const Tensors& saved) {
+    const at::Tensor grad = grads[0].to(saved[0].scalar_type());
+    return Tensors{grads[0], grad.matmul(saved[1]),
+                   grad.flatten(0, 1).t().mm(saved[0].flatten(0, 1))};
+  };
+  return differentiable({stream, x, cast}, forward, backward).front();
 }
 
 at::Tensor same(const at::Tensor& tensor) {
@@ -85,7 +98,7 @@ struct Decoder::Inputs {
 Decoder::Decoder(const Config& config, Mesh mesh)
     : model_(config.model),
       mesh_(std::move(mesh)),
-      type_(scalar_type(config.train.dtype)),
+      ops_(fastest_token_ops(mesh_.device(), scalar_type(config.train.dtype), model_.rms_norm_eps)),
       recompute_(config.train.recompute),
       offload_(config.train.offload),
       causal_(config.attention.causal.value_or(true)) {
@@ -164,29 +177,32 @@ at::Tensor Decoder::add_shard(std::string name, std::vector<int64_t> shape, int6
   return parameters_.back().value;
 }
 
-at::Tensor Decoder::normalised(const at::Tensor& hidden, const at::Tensor& gain) const {
-  return at::rms_norm(hidden, {model_.hidden_size}, gain, model_.rms_norm_eps).to(type_);
-}
-
 Tensors Decoder::make_qkv(const LayerWeights& weights, const at::Tensor& hidden,
                           const Inputs& inputs, int64_t first_token) const {
-  const at::Tensor x = to_each_rank(mesh_.model(), normalised(hidden, weights.attention_norm));
+  const at::Tensor x =
+      to_each_rank(mesh_.model(), ops_->normalise(hidden, {}, weights.attention_norm).output);
   const auto heads = [&](const at::Tensor& weight) {
     return project(x, weight).unflatten(2, {weight.size(0) / model_.head_dim, model_.head_dim});
   };
   const auto kv_heads = [&](const at::Tensor& weight) {
     return heads(weight.narrow(0, weights.kv_rows.first, weights.kv_rows.count));
   };
-  const at::Tensor q = inputs.rotary(heads(weights.q), first_token);
-  return {q, inputs.rotary(kv_heads(weights.k), first_token), kv_heads(weights.v)};
+  const auto rotated = [&](const at::Tensor& given) {
+    return ops_->rotate(given, inputs.rotary.cos.narrow(0, first_token, x.size(1)),
+                        inputs.rotary.sin.narrow(0, first_token, x.size(1)));
+  };
+  const at::Tensor q = rotated(heads(weights.q));
+  return {q, rotated(kv_heads(weights.k)), kv_heads(weights.v)};
 }
 
 at::Tensor Decoder::finish_layer(const LayerWeights& weights, const at::Tensor& hidden,
-                                 const at::Tensor& attended) const {
+                                 const at::Tensor& attended, bool needs_values) const {
   const Communicator& group = mesh_.model();
-  const at::Tensor stream = hidden.add(summed(group, project(attended.flatten(2), weights.o)));
-  const at::Tensor x = to_each_rank(group, normalised(stream, weights.mlp_norm));
-  const at::Tensor inner = at::silu(project(x, weights.gate)).mul(project(x, weights.up));
+  const auto [stream, normalised] = ops_->normalise(
+      hidden, summed(group, project(attended.flatten(2), weights.o)), weights.mlp_norm);
+  const at::Tensor x = to_each_rank(group, normalised);
+  const at::Tensor inner = ops_->gated(project(x, weights.gate), project(x, weights.up));
+  if (!needs_values) return as_if_projected_and_added(stream, inner, weights.down);
   return stream.add(summed(group, project(inner, weights.down)));
 }
 
@@ -203,8 +219,8 @@ at::Tensor Decoder::run_layer(LayerWeights& weights, const at::Tensor& hidden,
                 qkv[0], qkv[1], qkv[2], {.causal = causal_, .dropout_seed = seed}, inputs.sharding);
           },
       .after = [this, &weights](
-                   const at::Tensor& x,
-                   const at::Tensor& attended) { return finish_layer(weights, x, attended); }};
+                   const at::Tensor& x, const at::Tensor& attended,
+                   bool needs_values) { return finish_layer(weights, x, attended, needs_values); }};
   if (!recompute_) return parts(hidden);
   return detail::recomputed(hidden, parts,
                             {.keeps_attention = weights.is_on_backends, .offload = inputs.offload});
@@ -226,7 +242,7 @@ at::Tensor Decoder::last_hidden(const ShardedBatch& batch, uint64_t dropout_seed
       hidden.register_hook([](const at::TensorBase& /*grad*/) { watchdog::progress(); });
     }
   }
-  return normalised(hidden, final_norm_);
+  return ops_->normalise(hidden, {}, final_norm_).output;
 }
 
 at::Tensor Decoder::logits(const ShardedBatch& batch, uint64_t dropout_seed) {

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "launcher/model/parameter.h"
+#include "launcher/model/token_ops.h"
 #include "seqweave/config.h"
 #include "seqweave/heads.h"
 #include "seqweave/sharding.h"
@@ -51,12 +53,11 @@ class Decoder {
                                                  const at::Tensor& hidden, const Inputs& inputs,
                                                  int64_t first_token) const;
   [[nodiscard]] at::Tensor finish_layer(const LayerWeights& weights, const at::Tensor& hidden,
-                                        const at::Tensor& attended) const;
-  [[nodiscard]] at::Tensor normalised(const at::Tensor& hidden, const at::Tensor& gain) const;
+                                        const at::Tensor& attended, bool needs_values) const;
 
   ModelConfig model_;
   Mesh mesh_;
-  at::ScalarType type_;
+  std::unique_ptr<const TokenOps> ops_;
   bool recompute_;
   bool offload_;
   bool causal_;

@@ -1,7 +1,6 @@
 #include "launcher/model/rotary.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/pow.h>
 
 #include <numbers>
@@ -29,20 +28,9 @@ at::Tensor frequencies(const ModelConfig& model, c10::Device device) {
 
 Rotary::Rotary(const ModelConfig& model, const at::Tensor& positions) {
   // In float32, an angle at position 1M would be off by several degrees.
-  const at::Tensor angles =
-      positions.to(at::kDouble).outer(frequencies(model, positions.device())).unsqueeze(1);
-  const at::Tensor cos = angles.cos().to(at::kFloat);
-  const at::Tensor sin = angles.sin().to(at::kFloat);
-  cos_ = at::cat({cos, cos}, -1);
-  signed_sin_ = at::cat({sin.neg(), sin}, -1);
-}
-
-at::Tensor Rotary::operator()(const at::Tensor& heads, int64_t first_token) const {
-  const auto own = [&](const at::Tensor& table) {
-    return table.narrow(0, first_token, heads.size(1));
-  };
-  const at::Tensor partners = heads.roll(heads.size(3) / 2, 3);
-  return heads.mul(own(cos_)).addcmul(partners, own(signed_sin_)).to(heads.scalar_type());
+  const at::Tensor angles = positions.to(at::kDouble).outer(frequencies(model, positions.device()));
+  cos = angles.cos().to(at::kFloat);
+  sin = angles.sin().to(at::kFloat);
 }
 
 }  // namespace seqweave::launcher

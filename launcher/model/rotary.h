@@ -6,17 +6,12 @@
 
 namespace seqweave::launcher {
 
-/// Rotary position embedding for one shard, pairing column i with i + dim / 2 as Transformers does.
-class Rotary {
- public:
+/// The angles of the rotary position embedding for one shard, as float32 [tokens, head dim / 2].
+struct Rotary {
   Rotary(const ModelConfig& model, const at::Tensor& positions);
 
-  /// Rotates a [batch, tokens, heads, dim] tensor that holds the shard from `first_token` on.
-  [[nodiscard]] at::Tensor operator()(const at::Tensor& heads, int64_t first_token) const;
-
- private:
-  at::Tensor cos_;
-  at::Tensor signed_sin_;
+  at::Tensor cos;
+  at::Tensor sin;
 };
 
 }  // namespace seqweave::launcher

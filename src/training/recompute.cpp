@@ -79,7 +79,7 @@ class Layer {
   Layer(const at::Tensor& input, const LayerParts& parts, const Recomputation& how)
       : before_([map = parts.before](const Tensors& x, int64_t first) { return map(x[0], first); }),
         across_tokens_(parts.across_tokens),
-        after_([map = parts.after](const Tensors& x, int64_t) { return Tensors{map(x[0], x[1])}; }),
+        after_(parts.after),
         how_(how),
         tiles_(input, how.tile_tokens) {}
 
@@ -94,7 +94,8 @@ class Layer {
     }
     saved.push_back(input);
     if (how_.offload) number_ = how_.offload->add(std::exchange(saved, {}));
-    return {.outputs = tiles_.results(after_, {input, attended}), .saved = std::move(saved)};
+    return {.outputs = tiles_.results(after(/*needs_values=*/true), {input, attended}),
+            .saved = std::move(saved)};
   }
 
   [[nodiscard]] at::Tensor backward(const at::Tensor& grad, Tensors saved) const {
@@ -124,6 +125,12 @@ class Layer {
   }
 
  private:
+  [[nodiscard]] Tiles::Map after(bool needs_values) const {
+    return [this, needs_values](const Tensors& x, int64_t /*first_token*/) {
+      return Tensors{after_(x[0], x[1], needs_values)};
+    };
+  }
+
   /// Through `after` and attention, into the gradient of `input`.
   void attend_backward(const at::Tensor& input, c10::function_ref<Tensors()> operands,
                        const Tensors& kept, const at::Tensor& grad) const {
@@ -132,7 +139,8 @@ class Layer {
       const c10::AutoGradMode recording(true);
       attended = across_tokens_(operands());
     });
-    const Tensors grads = tiles_.gradients(after_, {input, attended}, {grad});
+    const Tensors grads =
+        tiles_.gradients(after(/*needs_values=*/false), {input, attended}, {grad});
     input.mutable_grad() = grads[0];
     attended.backward(grads[1]);
   }
@@ -143,7 +151,7 @@ class Layer {
 
   Tiles::Map before_;
   std::function<at::Tensor(const Tensors&)> across_tokens_;
-  Tiles::Map after_;
+  decltype(LayerParts::after) after_;
   Recomputation how_;
   Tiles tiles_;
   size_t number_ = 0;  // In `how_.offload`.

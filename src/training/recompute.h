@@ -14,11 +14,13 @@ namespace seqweave::detail {
 struct LayerParts {
   std::function<Tensors(const at::Tensor& input, int64_t first_token)> before;
   std::function<at::Tensor(const Tensors&)> across_tokens;
-  std::function<at::Tensor(const at::Tensor& input, const at::Tensor& attended)> after;
+  /// Without `needs_values`, only the shape and the history of its result are used.
+  std::function<at::Tensor(const at::Tensor& input, const at::Tensor& attended, bool needs_values)>
+      after;
 
   at::Tensor operator()(const at::Tensor& input) const {
     const at::Tensor attended = across_tokens(before(input, 0));
-    return after(input, attended);
+    return after(input, attended, /*needs_values=*/true);
   }
 };
 

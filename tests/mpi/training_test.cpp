@@ -191,10 +191,8 @@ TEST(Training, RecomputesALayerInTilesButNotItsAttention) {
             },
         .across_tokens =
             [&](const Tensors& qkv) { return layer.forward(qkv, {.causal = true}, nullptr, true); },
-        .after =
-            [&](const at::Tensor& x, const at::Tensor& attended) {
-              return counted(x).add(attended.mul(gain).tanh());
-            }};
+        .after = [&](const at::Tensor& x, const at::Tensor& attended,
+                     bool /*needs_values*/) { return counted(x).add(attended.mul(gain).tanh()); }};
     const auto results_of = [&](const auto& function) {
       most_tokens = backend->forwards = 0;
       const at::Tensor x = leaf(problem.q);
