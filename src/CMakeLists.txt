@@ -30,3 +30,11 @@ target_sources(seqweave PRIVATE
 if(SEQWEAVE_MPI)
   target_sources(seqweave PRIVATE mesh/mpi_mesh.cpp)
 endif()
+
+if(seqweave_with_cuda)
+  add_library(seqweave_logits_kernel OBJECT training/logits_kernel.cu)
+  target_link_libraries(seqweave_logits_kernel PRIVATE seqweave_internal)
+  target_sources(seqweave PRIVATE training/fused_logits.cpp $<TARGET_OBJECTS:seqweave_logits_kernel>)
+else()
+  target_sources(seqweave PRIVATE training/no_fused_logits.cpp)
+endif()

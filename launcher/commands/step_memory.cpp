@@ -120,7 +120,8 @@ class Step {
     return on_cpu_ ? if_cast(kFloat * elements) : 0;
   }
 
-  /// Whether model/fused_token_ops.cpp serves, as it does at the widths of real models.
+  /// Whether the kernels of the token operations and the loss serve, as they do at the widths of
+  /// real models.
   [[nodiscard]] bool is_fused() const { return !on_cpu_ && element_ < kFloat; }
 
   /// All of the step's batches, and the rotary tables of one.
@@ -338,7 +339,7 @@ class Step {
     const double tile = std::min(tokens_, real(detail::kLossTileTokens));
     const double rows =
         real(std::max<int64_t>(detail::kWidenedLogits / config_.model.vocab_size, 1));
-    const double widened = kFloat * std::min(tile, rows) * vocabulary;
+    const double widened = is_fused() ? 0 : kFloat * std::min(tile, rows) * vocabulary;
     const double gradients = typed(x) + kFloat * weights;
     norm_forward(tokens_);
     held_.hold_briefly(gradients + cast(weights) + typed(tile * vocabulary) +

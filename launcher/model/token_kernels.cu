@@ -1,67 +1,17 @@
 #include "attention/kernels/common/launch.cuh"
+#include "attention/kernels/common/rows.cuh"
 #include "launcher/model/token_kernels.h"
 
 namespace seqweave::launcher::token_kernels {
 namespace {
 
 constexpr int kThreads = 256;
-using kernels::kLanes;
-
-/// What a thread reads and writes at once. Places count such vectors.
-struct Vector {
-  template <class Number>
-  struct alignas(16) Stored {
-    Number at[kVector];
-  };
-
-  template <class Visit>
-  __device__ static Vector of(Visit value) {
-    Vector vector;
-#pragma unroll
-    for (int n = 0; n < kVector; ++n) vector.at[n] = value(n);
-    return vector;
-  }
-
-  template <class Number>
-  __device__ static Vector read(const void* array, int64_t place) {
-    const Stored<Number> stored = static_cast<const Stored<Number>*>(array)[place];
-    return of([&](int n) { return static_cast<float>(stored.at[n]); });
-  }
-
-  template <class Number>
-  __device__ void write(void* array, int64_t place) const {
-    Stored<Number> stored;
-#pragma unroll
-    for (int n = 0; n < kVector; ++n) stored.at[n] = static_cast<Number>(at[n]);
-    static_cast<Stored<Number>*>(array)[place] = stored;
-  }
-
-  __device__ float operator[](int n) const { return at[n]; }
-
-  __device__ float total() const {
-    float sum = 0;
-#pragma unroll
-    for (const float value : at) sum += value;
-    return sum;
-  }
-
-  float at[kVector];
-};
+using kernels::sum_over_block;
+using kernels::Vector;
+static_assert(kVector == kernels::kVectorElements);
 
 __device__ int64_t thread_number() {
   return int64_t{blockIdx.x} * kThreads + threadIdx.x;
-}
-
-__device__ float sum_over_block(float value) {
-  __shared__ Vector of_warps;
-  static_assert(kThreads / kLanes == kVector);
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    value += __shfl_xor_sync(kernels::ptx::kAllLanes, value, distance);
-  }
-  __syncthreads();  // All have read the sum before.
-  if (kernels::lane() == 0) of_warps.at[kernels::warp()] = value;
-  __syncthreads();
-  return of_warps.total();
 }
 
 template <class Element>

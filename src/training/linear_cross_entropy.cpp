@@ -11,6 +11,7 @@
 #include <cmath>
 
 #include "seqweave/sharding.h"
+#include "src/training/fused_logits.h"
 #include "src/training/sizes.h"
 #include "support/check.h"
 #include "support/differentiable.h"
@@ -97,10 +98,14 @@ Pass run(const Head& head, const Wanted& wanted, const at::Tensor& scale) {
       return x.slice(0, first, first + kLossTileTokens);
     };
     const at::Tensor logits = product(tile(head.hidden), weight.t(), bias);
-    for (int64_t row = 0; row < logits.size(0); row += rows) {
-      pass.sum.add_(consume_logits(logits.slice(0, row, row + rows),
-                                   tile(head.labels).slice(0, row, row + rows), head.softcap,
-                                   scale));
+    const at::Tensor labels = tile(head.labels);
+    if (const auto sum = consume_logits_on_gpu(logits, labels, head.softcap, scale)) {
+      pass.sum.add_(*sum);
+    } else {
+      for (int64_t row = 0; row < logits.size(0); row += rows) {
+        pass.sum.add_(consume_logits(logits.slice(0, row, row + rows),
+                                     labels.slice(0, row, row + rows), head.softcap, scale));
+      }
     }
     const at::Tensor& grad_logits = logits;
     if (wanted[kHidden]) tile(gradients[kHidden]).copy_(product(grad_logits, weight));

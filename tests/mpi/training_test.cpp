@@ -5,6 +5,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/embedding.h>
+#include <ATen/ops/eye.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
@@ -12,6 +13,7 @@
 
 #include "attention/backends/choice.h"
 #include "src/layer/layer.h"
+#include "src/training/linear_cross_entropy.h"
 #include "src/training/recompute.h"
 #include "tests/mpi/harness.h"
 
@@ -168,6 +170,41 @@ class CountsForwards final : public Backend {
  private:
   const Backend& tiled_ = *attention::built_in(Kernel::kTiled).backend;
 };
+
+// With the identity as the hidden states, the weight is the logits, and so is its gradient theirs.
+TEST(Training, TheLinearLossRoundsTheGradientOfSixteenBitLogitsOnce) {
+  constexpr int64_t kRows = 16;
+  // In float32, ATen's sum over such a row is off by up to 4e-6, which shows in p - 1.
+  constexpr double kOfTheSum = 64 * 5e-6;
+  for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+    for (const auto& [vocabulary, softcap] :
+         {std::pair{40, std::optional<double>()}, {20008, {}}, {20008, 5.0}, {1001, 5.0}}) {
+      const at::Tensor weight = Case({1, vocabulary, 1, 1, kRows}, type).q.squeeze().mul(4);
+      const at::Tensor labels = at::arange(kRows).mul(vocabulary / kRows).add(3);
+      labels[2].fill_(kIgnoredLabel);
+      weight[3][0].fill_(30);  // Nearly certain.
+      const at::Tensor bias = weight.new_zeros({vocabulary});
+      bias.slice(0, 0, 3).fill_(-INFINITY);
+
+      const at::Tensor wide = weight.to(at::kDouble).requires_grad_();
+      at::Tensor logits = wide.t().add(bias);
+      if (softcap) logits = logits.div(*softcap).tanh().mul(*softcap);
+      const at::Tensor right = at::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum);
+      right.mul(64).backward();
+
+      const at::Tensor own = leaf(weight);
+      const at::Tensor loss =
+          detail::linear_cross_entropy(at::eye(kRows, own.options()), own, labels.to(device()),
+                                       {.bias = bias.to(device()), .softcap = softcap});
+      loss.mul(64).backward();
+      EXPECT_LT(distance(loss, right), 1e-6 * right.item<double>());
+      const double rounding = type == at::kHalf ? 0x1p-11 : 0x1p-8;
+      EXPECT_TRUE(
+          own.grad().to(at::kCPU, at::kDouble).allclose(wide.grad(), 1.05 * rounding, kOfTheSum))
+          << type << ", vocabulary " << vocabulary;
+    }
+  }
+}
 
 TEST(Training, RecomputesALayerInTilesButNotItsAttention) {
   const int heads = 2 * world_size();

@@ -4,17 +4,12 @@
 
 #include "attention/backends/cuda/kernel_call.h"
 #include "attention/kernels/top_k/top_k.h"
+#include "support/gpu_memory.h"
 
 namespace seqweave::attention {
 namespace {
 
 namespace top_k = kernels::top_k;
-
-/// A tensor that Python stands in for, as under torch.compile, has no memory to read.
-bool is_in_gpu_memory(const at::Tensor& tensor) {
-  return tensor.is_cuda() && tensor.has_storage() &&
-         !tensor.key_set().has(c10::DispatchKey::Python);
-}
 
 top_k::NumberType type_of(const at::Tensor& tensor) {
   using enum top_k::NumberType;
