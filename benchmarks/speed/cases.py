@@ -36,7 +36,9 @@ class Case:
     peer: str = ""  # Named for the rows of SHAPES only.
     kept: int = 0  # With it, each head's blocks of queries each select so many blocks at random.
     spans: Callable[[], Tensor] | None = None
-    sees: Callable[[Tensor, Tensor], Tensor] | None = None  # The spans as a formula of query and key.
+    sees: Callable[[Tensor, Tensor], Tensor] | None = (
+        None  # The spans as a formula of query and key.
+    )
 
     def sizes(self) -> list[tuple[int, int, int, int]]:
         """Of q, k, v and the output."""
@@ -201,7 +203,9 @@ def sees_prefix(query: Tensor, key: Tensor) -> Tensor:
 
 def sees_diffused(query: Tensor, key: Tensor) -> Tensor:
     row, column = query % CLEAN // DIFFUSED, key % CLEAN // DIFFUSED
-    return ((row == column) & ((query < CLEAN) == (key < CLEAN))) | ((key >= CLEAN) & (column < row))
+    return ((row == column) & ((query < CLEAN) == (key < CLEAN))) | (
+        (key >= CLEAN) & (column < row)
+    )
 
 
 SELECTIONS = [

@@ -9,7 +9,7 @@ import torch
 from cases import CACHED_LAYOUT, Case
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import seqweave
@@ -100,12 +100,12 @@ def offer_inductor(setup: Setup) -> None:
 
 
 def block_mask(case: Case, tile: int) -> BlockMask:
-    """For blocks, it is what `create_block_mask` gives, without its tokens x tokens mask."""
+    """What `create_block_mask` gives, without its tokens x tokens mask."""
     if sees := case.sees:
-        tokens = case.shape[1]
-        return create_block_mask(
-            lambda _sample, _head, query, key: sees(query, key), 1, 1, tokens, tokens, "cuda", tile
-        )
+        keys = torch.arange(case.shape[1], device="cuda")
+        rows = (sees(queries[:, None], keys).view(tile, -1, tile) for queries in keys.split(tile))
+        pairs = torch.stack([row.sum((0, 2)) for row in rows])[None]
+        return from_tiles(pairs > 0, pairs == tile**2, tile, lambda _b, _h, i, j: sees(i, j))
     blocks = case.blocks()
     assert blocks is not None
     if bool((blocks == blocks[0]).all()):
@@ -124,6 +124,10 @@ def block_mask(case: Case, tile: int) -> BlockMask:
         paired = case.rule(head, row, column) if case.rule else blocks[head % heads, row, column]
         return paired & (key <= query) if case.causal else paired
 
+    return from_tiles(some, full, tile, visible)
+
+
+def from_tiles(some: Tensor, full: Tensor, tile: int, visible: Callable[..., Tensor]) -> BlockMask:
     def lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
         first = chosen.byte().argsort(dim=-1, descending=True, stable=True)
         return chosen.sum(-1).int()[None], first.int()[None]

@@ -15,14 +15,13 @@ namespace seqweave::launcher {
 namespace {
 
 int measure(const Config& config, const Mesh& mesh, const Communicator& everyone) {
-  const int64_t own = test::peak_bytes_of(mesh.device(), [&] {
-    train(config, mesh, everyone, /*resume=*/false, Report(/*is_first_rank=*/false, false));
-  });
+  const Report report(everyone.rank() == 0, /*json=*/true);
+  const int64_t own = test::peak_bytes_of(
+      mesh.device(), [&] { train(config, mesh, everyone, /*resume=*/false, report); });
   const StepMemory memory = step_memory(config, split_of(config, mesh), mesh.device().type());
-  Report(everyone.rank() == 0, /*json=*/true)
-      .record({{"measured", largest_over_mesh(mesh, static_cast<double>(own))},
-               {"calculated", memory.peak.total()},
-               {"least", memory.least}});
+  report.record({{"measured", largest_over_mesh(mesh, static_cast<double>(own))},
+                 {"calculated", memory.peak.total()},
+                 {"least", memory.least}});
   return 0;
 }
 

@@ -90,9 +90,8 @@ def step_of(tmp_path_factory):
                 files[name] = folder / f"{n}.json"
                 files[name].write_text(json.dumps(config_of(settings)))
         on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        steps = records(
-            run(MPIRUN, "-n", ranks, DRIVERS / "step_peak", *files.values(), env=on_cpu)
-        )
+        result = run(MPIRUN, "-n", ranks, DRIVERS / "step_peak", *files.values(), env=on_cpu)
+        steps = [record for record in records(result) if "measured" in record]
         return {name: (files[name], step) for name, step in zip(files, steps, strict=True)}
 
     return lambda name: steps_on(CASES[name][0])[name]
