@@ -33,12 +33,15 @@ double bytes_of(const Config& config, int64_t values) {
   return static_cast<double>(values * c10::elementSize(scalar_type(config.train.dtype)));
 }
 
+double host_memory_bytes() {
+  return static_cast<double>(sysconf(_SC_PHYS_PAGES) * getpagesize());
+}
+
 }  // namespace
 
 double device_memory_bytes(const Mesh& mesh) {
-  return static_cast<double>(mesh.device().is_cuda()
-                                 ? gpu::describe(mesh.device().index()).memory_bytes
-                                 : sysconf(_SC_PHYS_PAGES) * getpagesize());
+  if (!mesh.device().is_cuda()) return host_memory_bytes();
+  return static_cast<double>(gpu::describe(mesh.device().index()).memory_bytes);
 }
 
 void check_training_fits(const Config& config, const Mesh& mesh) {
@@ -49,6 +52,11 @@ void check_training_fits(const Config& config, const Mesh& mesh) {
   require_memory(mesh, memory.least, "the model and " + batch_text(config, mesh),
                  "lower it or train.batch_size, set train.recompute and train.offload, or raise "
                  "sequence_parallel_size");
+  require<ConfigError>(
+      memory.offloaded <= host_memory_bytes(),
+      "train.offload needs at least {:.1f} GB of host memory for each rank, but the machine has "
+      "{:.1f} GB; lower train.seq_len or train.batch_size, or use more machines",
+      memory.offloaded / 1e9, host_memory_bytes() / 1e9);
 }
 
 void check_attention_fits(const Config& config, const Mesh& mesh, int sequence_parts) {

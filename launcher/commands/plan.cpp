@@ -99,7 +99,10 @@ void price_steps(const Workload& work, std::optional<double> memory, Json& split
                          "temporaries", "step MB", last_column("longest seq_len")));
   for (Json& figures : splits) {
     const MeshSplit split = work.split(figures["ring_size"].get<int>());
-    const HeldBytes peak = step_memory(work.config, split, c10::kCUDA).peak;
+    const StepMemory step = step_memory(work.config, split, c10::kCUDA);
+    const HeldBytes& peak = step.peak;
+    if (work.config.train.offload)
+      figures["host_memory_bytes"] = static_cast<int64_t>(std::min(step.offloaded, 0x1p62));
     // The config's limits allow more bytes than an integer counts.
     figures["step_memory_bytes"] = static_cast<int64_t>(std::min(peak.total(), 0x1p62));
     const int64_t longest = memory ? longest_length(work.config, split, *memory) : 0;

@@ -103,10 +103,13 @@ class Step {
     for (int64_t layer = layers; layer-- > 0;) layer_backward(layer);
     embedding_backward();
     update();
+    double offloaded = 0;
+    for (int64_t layer = 0; offloads_ && layer < layers; ++layer) offloaded += kept_by(layer);
     const double for_weights = 4 * kFloat * size_.all;
     return {.peak = held_.peak(),
             .least_for_weights = for_weights,
-            .least = std::max(for_weights, after_forward)};
+            .least = std::max(for_weights, after_forward),
+            .offloaded = offloaded};
   }
 
  private:

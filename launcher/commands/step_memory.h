@@ -25,6 +25,7 @@ struct StepMemory {
   /// Two lower bounds of the peak, which hold on any kernel. The first is for any length.
   double least_for_weights = 0;
   double least = 0;
+  double offloaded = 0;  ///< What the host holds for a GPU, before PyTorch rounds it up.
 };
 
 /// For a config whose keys and values are shaped like its queries. On a GPU, `"auto"` is bfloat16.

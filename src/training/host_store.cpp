@@ -24,8 +24,9 @@ void HostStore::Layer::copy(const Tensors& to, const Tensors& from) {
     for (size_t n = 0; n < to.size(); ++n) to[n].copy_(from[n], /*non_blocking=*/true);
   };
   if (computing.device().is_cpu()) return start();
-  const c10::Stream side = c10::impl::VirtualGuardImpl(computing.device_type())
-                               .getStreamFromGlobalPool(computing.device());
+  // One for the process, which has one GPU: others from the pool might be the attention's.
+  static const c10::Stream side = c10::impl::VirtualGuardImpl(computing.device_type())
+                                      .getStreamFromGlobalPool(computing.device());
   copying.emplace(computing.device_type());
   copying->record(computing);
   copying->block(side);

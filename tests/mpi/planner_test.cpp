@@ -11,18 +11,20 @@ class Planned : public KernelFixture {};
 /// Lists so long that they are split, on the side of the queries and on that of the keys. They also
 /// have more blocks than the planner sorts at once, and more segments than it has room for.
 std::vector<Case> long_lists(int64_t dim) {
-  constexpr int kMany = 17000;
   Random random(141);
   std::vector<Case> cases;
-  for (const Shape& shape : {Shape{2, 40, 2, 1, dim, kMany}, Shape{2, kMany, 2, 1, dim, 70}}) {
+  for (const Shape& shape : {Shape{1, 40, 2, 1, dim, 26000}, Shape{2, 17000, 2, 1, dim, 70}}) {
     const int blocks = static_cast<int>(shape.keys / 16);
-    const at::Tensor indices = drawn({2, 2, (shape.length + 15) / 16, blocks / 2},
-                                     [&](int64_t) { return random.between(-1, blocks); });
+    // Of few key blocks, the last is chosen rarely, and the others by most.
+    const at::Tensor indices = drawn(
+        {shape.batch, 2, (shape.length + 15) / 16, blocks / 2},
+        [&](int64_t) { return random.one_in(100) ? blocks : random.between(-1, blocks - 1); });
     cases.emplace_back(shape, at::kBFloat16,
                        AttentionOptions{.selection = Selection{indices, 16, 16}});
-    const at::Tensor spans = drawn({2, shape.keys, 1, 2}, [&](int64_t n) {
-      const int64_t slot = n / 2 % shape.keys / 16;
-      return n % 2 == 0 || slot % 3 == 0 ? slot % 8 : shape.length - slot % 11;
+    // The slots are in turn hidden, seen whole, and seen in part.
+    const at::Tensor spans = drawn({shape.batch, shape.keys, 1, 2}, [&](int64_t n) {
+      const int64_t kind = n / 2 % shape.keys / 16 % 3;
+      return n % 2 == 0 || kind == 0 ? 5 * (kind - 1) : shape.length;
     });
     cases.emplace_back(shape, at::kHalf, AttentionOptions{.seen_by = spans});
   }
@@ -71,6 +73,13 @@ TEST_P(Planned, MatchesFloat64WhereWholeTilesAreVisible) {
 
 TEST_P(Planned, MatchesFloat64OnListsThatAreSplit) {
   for (const Case& problem : long_lists(128)) check(problem);
+}
+
+TEST_P(Planned, AddsUpTheHundredsOfPartsOfOneItem) {
+  const Shape shape{1, 34000, 32, 1, 8, 16};
+  const at::Tensor all =
+      drawn({1, shape.keys, 1, 2}, [&](int64_t n) { return n % 2 * shape.length; });
+  check({shape, at::kBFloat16, {.seen_by = all}});
 }
 
 TEST_P(Planned, GivesTheSameBitsOnEveryRunInDeterministicMode) {

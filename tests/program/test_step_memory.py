@@ -159,3 +159,14 @@ def test_shapes_that_train_refuses_have_no_step():
     settings = {"model.v_head_dim": 64}
     assert "step_memory_bytes" not in records(plan(settings))[0]
     assert "model.v_head_dim" in plan(settings, "--memory", "80GB", status=2).stderr
+
+
+def test_offloading_moves_all_but_a_layer_or_two_to_the_host():
+    [shallow], [deep], [kept] = (
+        records(plan({"train.offload": offload, "model.num_hidden_layers": layers}))
+        for offload, layers in [(True, 4), (True, 24), (False, 24)]
+    )
+    assert deep["host_memory_bytes"] == 6 * shallow["host_memory_bytes"]
+    assert deep["host_memory_bytes"] == pytest.approx(24 * 32768 * 6 * 2048, rel=0.01)
+    assert "host_memory_bytes" not in kept
+    assert deep["step_memory_bytes"] < kept["step_memory_bytes"]

@@ -158,11 +158,36 @@ class ListMaker {
   }
 
   __device__ void add_all(SegmentWriter& writer, Interval positions) const {
-    const Interval slots = positions.in_units(kSlotTokens);
-    for (int first = slots.begin; first < slots.end; first += kLanes) {
-      const int slot = first + lane();
-      writer.add(first, slot < slots.end ? by_spans(kAllOwners, slot, positions) : 0);
+    const Interval chunks = positions.in_units(kChunkSlots * kSlotTokens);
+    for (int first = chunks.begin; first < chunks.end; first += kLanes) {
+      const int own = first + lane();
+      uint32_t seen = __ballot_sync(ptx::kAllLanes, own < chunks.end && may_see_chunk(own));
+      for (; seen != 0; seen &= seen - 1) {
+        const int slot = (first + __ffs(seen) - 1) * kChunkSlots;
+        writer.add(slot, by_spans(kAllOwners, slot + lane(), positions));
+      }
     }
+  }
+
+  __device__ bool may_see_chunk(int chunk) const {
+    constexpr int kTokens = kChunkSlots * kSlotTokens;
+    const int first_slot = sample_ * work_.key_slots();
+    const bool owns_keys = work_.side == Side::kKeys;
+    for (int index = 0; index < num_owned_; ++index) {
+      const Interval own = shared_.owned[index];
+      const Spans spans = owns_keys
+                              ? work_.slot_spans[first_slot + own.begin / kSlotTokens].of_any_key
+                              : work_.chunk_spans[first_slot / kChunkSlots + chunk];
+      if (most_within(owns_keys ? Interval{chunk * kTokens, (chunk + 1) * kTokens} : own, spans) >
+          0)
+        return true;
+    }
+    return false;
+  }
+
+  /// How many of the queries one of the spans holds.
+  __device__ static int most_within(Interval queries, const Spans& spans) {
+    return greater(queries.intersect(spans.of[0]).size(), queries.intersect(spans.of[1]).size());
   }
 
   __device__ void add_selected(SegmentWriter& writer, Interval positions) const {
@@ -188,6 +213,15 @@ class ListMaker {
     int next = INT_MAX;
     for_each_owned_block([&](int own, Pairing owners) {
       const Interval choices = choices_of(own);
+      if (work_.is_transposed() && work_.is_bitmap(choices)) {
+        for (int block = window.begin + lane(); block < window.end; block += kLanes) {
+          if ((work_.choosers[choices.begin + block / 32] >> block % 32 & 1) != 0) {
+            atomicOr(&shared_.window[block - window.begin], owners);
+          }
+        }
+        next = window.end;
+        return;
+      }
 #pragma unroll 4
       for (int n = choices.begin + lane(); n < choices.end; n += kLanes) {
         const int block =
@@ -215,11 +249,8 @@ class ListMaker {
         const Interval own = shared_.owned[index];
         const Interval queries = owns_keys ? streamed : own;
         const SlotSpans spans = of_slots[owns_keys ? own.begin / kSlotTokens : slot];
-        const auto most_queries = [&](const Spans& in) {
-          return greater(queries.intersect(in.of[0]).size(), queries.intersect(in.of[1]).size());
-        };
-        seen |= Pairing{most_queries(spans.of_any_key) > 0} << index;
-        cut |= Pairing{most_queries(spans.of_every_key) < queries.size()} << index;
+        seen |= Pairing{most_within(queries, spans.of_any_key) > 0} << index;
+        cut |= Pairing{most_within(queries, spans.of_every_key) < queries.size()} << index;
       }
     }
     seen &= owners;

@@ -12,7 +12,8 @@ __global__ void bound_spans_kernel(const __grid_constant__ Workspace work) {
   const int length = work.mask.sequence_length;
   const Spans* of_keys = work.mask.spans + number / work.key_slots() * length;
   const int first = static_cast<int>(number % work.key_slots()) * kSlotTokens;
-  SlotSpans bounds{of_keys[first], of_keys[first]};
+  SlotSpans bounds{};
+  if (first < length) bounds = {of_keys[first], of_keys[first]};
   for (int key = first + 1; key < lesser(first + kSlotTokens, length); ++key) {
     const Spans spans = of_keys[key];
 #pragma unroll
@@ -22,6 +23,15 @@ __global__ void bound_spans_kernel(const __grid_constant__ Workspace work) {
     }
   }
   work.slot_spans[number] = bounds;
+  Spans of_chunk;
+#pragma unroll
+  for (int n = 0; n < 2; ++n) {
+    const Interval own = bounds.of_any_key.of[n];
+    of_chunk.of[n] = {
+        __reduce_min_sync(ptx::kAllLanes, own.size() > 0 ? own.begin : kMaxSequenceLength),
+        __reduce_max_sync(ptx::kAllLanes, own.size() > 0 ? own.end : 0)};
+  }
+  if (lane() == 0) work.chunk_spans[number / kChunkSlots] = of_chunk;
 }
 
 /// Moves on the end of the bucket of each choice: to count them, and later to fill the buckets.
@@ -43,14 +53,20 @@ __global__ void visit_buckets_kernel(const __grid_constant__ Workspace work) {
   const int sample = rows / work.held_rows / work.list_heads;
   const int block = work.choice(sample, head, row, number % work.selection.width);
   if (block < 0) return;
-  const int place = atomicAdd(&work.bucket(sample, head, block).end, 1);
+  Interval& bucket = work.bucket(sample, head, block);
+  if (kFills && work.is_bitmap(bucket)) {
+    atomicOr(&work.choosers[bucket.begin + row / 32], 1 << row % 32);
+    return;
+  }
+  const int place = atomicAdd(&bucket.end, 1);
   if (kFills) work.choosers[place] = row;
 }
 
 __global__ void place_buckets_kernel(const __grid_constant__ Workspace work) {
   if (thread_number() >= work.num_buckets) return;
   Interval& bucket = work.buckets[thread_number()];
-  bucket.end = bucket.begin = atomicAdd(&work.counters->choosers, bucket.end);
+  const int begin = atomicAdd(&work.counters->choosers, bucket.end);
+  bucket = {begin, work.is_bitmap(bucket) ? begin + bucket.end : begin};
 }
 
 __global__ __launch_bounds__(kThreads,
@@ -83,7 +99,7 @@ __global__ void write_items_kernel(const __grid_constant__ Workspace work) {
 bool fits(const Request& request) {
   const Workspace work(request, nullptr);
   return std::max({work.most_segments, work.num_buckets, work.num_slot_spans,
-                   int64_t{work.batch} * work.groups * work.heads.count}) < INT_MAX / 4;
+                   int64_t{work.batch} * work.groups * work.heads.count}) < INT_MAX / 2;
 }
 
 size_t plan_bytes(const Request& request) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "attention/kernels/common/launch.cuh"
 #include "attention/kernels/planner/planner.h"
@@ -10,7 +11,7 @@ namespace seqweave::kernels::planner {
 
 constexpr int kThreads = 256;
 /// Spans can cut a list into any number of segments. The last of these covers all the rest.
-constexpr int kSpanSegments = 160;
+constexpr int kSpanSegments = 1024;
 /// Items are sorted by when they should start, into so many bins.
 constexpr int kBins = 4 * kThreads;
 /// An item is split into parts of at least so many slots, and of at least this share of what one
@@ -23,6 +24,9 @@ struct alignas(16) SlotSpans {
   Spans of_any_key;
   Spans of_every_key;
 };
+
+/// A chunk is so many aligned slots. Its bounds let a list pass over all of them at once.
+constexpr int kChunkSlots = kLanes;
 
 /// These start at zero.
 struct Counters {
@@ -55,6 +59,10 @@ struct Workspace : Request {
     list_heads = selection.heads.count_on(Side::kKeys);
     key_blocks = ceil_div(mask.sequence_length, selection.key_block);
     held_rows = count_held_blocks(mask.queries, selection.query_block);
+    int end_of_queries = 0;
+    for (const Interval run : mask.queries.positions)
+      end_of_queries = greater(end_of_queries, run.end);
+    bitmap_words = ceil_div(ceil_div(end_of_queries, selection.query_block), 32);
     // Two narrow items share a multiprocessor.
     blocks_at_once = multiprocessors * (owned_slots < 8 ? 2 : 1);
     const int64_t all_heads = int64_t{batch} * list_heads;
@@ -78,9 +86,10 @@ struct Workspace : Request {
     };
     place(counters, 1);
     place(buckets, num_buckets);
-    zeroed_bytes = bytes;
     place(choosers, is_transposed() ? num_choices : 0);
+    zeroed_bytes = bytes;
     place(slot_spans, num_slot_spans);
+    place(chunk_spans, num_slot_spans / kChunkSlots);
     place(segments, most_segments);
     place(lists, int64_t{batch} * groups * heads.count);
     place(items, whole_items + most_parts);
@@ -89,7 +98,10 @@ struct Workspace : Request {
   SEQWEAVE_HOST_DEVICE bool has_selection() const { return selection.indices != nullptr; }
   SEQWEAVE_HOST_DEVICE bool is_transposed() const { return has_selection() && side == Side::kKeys; }
   SEQWEAVE_HOST_DEVICE int streamed_block() const { return selection.block(other(side)); }
-  SEQWEAVE_HOST_DEVICE int key_slots() const { return ceil_div(mask.sequence_length, kSlotTokens); }
+  /// In whole chunks.
+  SEQWEAVE_HOST_DEVICE int key_slots() const {
+    return ceil_div(mask.sequence_length, kChunkSlots * kSlotTokens) * kChunkSlots;
+  }
   SEQWEAVE_HOST_DEVICE int span_segments() const {
     return lesser(kSpanSegments, mask.tokens(other(side)).num_slots());
   }
@@ -107,12 +119,15 @@ struct Workspace : Request {
     return buckets[(sample * list_heads + head) * key_blocks + key_block];
   }
 
+  /// A bucket with room for a bit for each query block holds those, which need no sorting.
+  __device__ bool is_bitmap(Interval bucket) const { return bucket.size() >= bitmap_words; }
+
   /// Into `lists`.
   __device__ int first_list(int sample, int group) const {
     return (sample * groups + group) * heads.count;
   }
 
-  int groups, list_heads, key_blocks, held_rows, blocks_at_once, most_parts;
+  int groups, list_heads, key_blocks, held_rows, bitmap_words, blocks_at_once, most_parts;
   int64_t num_lists, num_choices, num_buckets, num_slot_spans, whole_items, most_segments;
   size_t zeroed_bytes, bytes = 0;
 
@@ -120,6 +135,7 @@ struct Workspace : Request {
   Interval* buckets;      ///< [batch, list_heads, key_blocks]: ranges of `choosers`.
   int* choosers;          ///< The query blocks that chose a key block, in any order.
   SlotSpans* slot_spans;  ///< [batch, key_slots()]
+  Spans* chunk_spans;     ///< Of any key of each chunk.
   Segment* segments;
   Interval* lists;  ///< [batch, groups, query heads]
   WorkItem* items;
@@ -127,8 +143,13 @@ struct Workspace : Request {
  private:
   /// The most groups that hold a part of one block. Each further run can split a slot in two.
   int groups_per_block() const {
-    const int slots = selection.block(side) / kSlotTokens + mask.tokens(side).num_runs - 1;
-    return lesser((slots + owned_slots - 2) / owned_slots + 1, groups);
+    const Tokens& owned = mask.tokens(side);
+    const int slots = selection.block(side) / kSlotTokens;
+    // How far into a group a block can start.
+    const bool starts_with_block =
+        owned.num_runs == 1 && owned.positions[0].begin % selection.block(side) == 0;
+    const int latest = owned_slots - (starts_with_block ? std::gcd(slots, owned_slots) : 1);
+    return lesser(ceil_div(latest + slots + owned.num_runs - 1, owned_slots), groups);
   }
 };
 

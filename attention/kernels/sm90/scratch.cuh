@@ -131,13 +131,14 @@ class Partials {
     };
     constexpr int kBranches = 4;
 #pragma unroll 1
-    for (int level = 0, span = 1; span < count_; ++level, span *= kBranches) {
-      // The sum of `span` parts lies in the place of the first.
+    for (int span = 1; span < count_; span *= kBranches) {
+      // The sum of `span` parts lies in the place of the first. No two nodes have the same second
+      // branch, so that one's counter serves.
       const int begin = part_ & -(span * kBranches);
       const int end = min(begin + span * kBranches, count_);
       if (end - begin <= span) continue;
       for_each_tile([&](int first, auto& term) { write(part_ & -span, first, term); });
-      if (!arrive(begin + level, ceil_div(end - begin, span))) return false;
+      if (!arrive(begin + span, ceil_div(end - begin, span))) return false;
       for_each_tile([](int, auto& total) { total = {}; });
       for (int part = begin; part < end; part += span) {
         for_each_tile([&](int first, auto& total) { add(part, first, {1, 1}, total); });
