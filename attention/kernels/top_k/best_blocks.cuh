@@ -1,10 +1,8 @@
-// The running choice of one row, which a warp keeps in shared memory.
+// The running choice of one row, which one thread keeps in shared memory.
 #pragma once
 
 #include <cfloat>
 #include <cstdint>
-
-#include "attention/kernels/common/fragment.cuh"
 
 namespace seqweave::kernels::top_k {
 
@@ -17,73 +15,50 @@ __device__ __forceinline__ uint32_t rank_of(float score) {
   return score < 0 ? ~bits : bits | 1U << 31;
 }
 
-struct alignas(8) Candidate {
-  uint32_t rank;
-  int block;
-};
+/// A heap with the worst block at its root. Its entries lie kStride apart.
+template <int kStride>
+class BestBlocks {
+ public:
+  __device__ BestBlocks(uint64_t* entries, int k) : entries_(entries), k_(k) {}
 
-/// Candidates in rising order of their blocks. When the room is full, the best k stay.
-struct BestBlocks {
-  SEQWEAVE_HOST_DEVICE static constexpr int room(int k) { return k + kLanes; }
-
-  /// Each lane offers a block that follows those of the lanes and the calls before.
-  __device__ void offer(Candidate own) {
-    if (count + __popc(lanes_with(own.rank > worst_rank)) > room(k)) keep_best();
-    append(own, own.rank > worst_rank);
+  __device__ void clear() {
+    for (int n = 0; n < k_; ++n) at(n) = 0;
   }
 
-  /// With -1 for no block.
+  /// What a later block must exceed.
+  __device__ uint32_t worst_rank() const { return at(0) >> 32; }
+
+  /// Among equal ranks the later block is the worse.
+  __device__ void replace_worst(uint32_t rank, int block) {
+    sink(0, uint64_t{rank} << 32 | ~static_cast<uint32_t>(block));
+  }
+
+  /// In rising order. It uses the heap up.
   __device__ void write(int* blocks) {
-    if (count > k) keep_best();
-    for (int n = lane(); n < k; n += kLanes) blocks[n] = n < count ? candidates[n].block : -1;
+    for (int n = k_ - 1; n >= 0; --n) sink(n, ~static_cast<uint32_t>(at(n)) + 1U);
+    for (int n = 0; n < k_; ++n) {
+      blocks[n] = static_cast<int>(at(0)) - 1;
+      sink(0, ~uint64_t{0});
+    }
   }
-
-  Candidate* candidates;
-  int k;
-  int count;
-  uint32_t worst_rank;  ///< What a later block must exceed.
 
  private:
-  __device__ static uint32_t lanes_with(bool is_so) { return __ballot_sync(ptx::kAllLanes, is_so); }
-  __device__ static int lanes_before(uint32_t lanes) {
-    return __popc(lanes & ((1U << lane()) - 1));
-  }
+  __device__ uint64_t& at(int n) const { return entries_[n * kStride]; }
 
-  __device__ void append(Candidate own, bool is_kept) {
-    const uint32_t kept = lanes_with(is_kept);
-    __syncwarp();
-    if (is_kept) candidates[count + lanes_before(kept)] = own;
-    __syncwarp();
-    count += __popc(kept);
-  }
-
-  __device__ int count_above(uint32_t rank) const {
-    int above = 0;
-    for (int n = lane(); n < count; n += kLanes) above += candidates[n].rank > rank ? 1 : 0;
-    return __reduce_add_sync(ptx::kAllLanes, above);
-  }
-
-  /// Finds a bit at a time the highest rank that k reach. Among equals the earlier blocks stay.
-  __device__ void keep_best() {
-    uint32_t least = 0;
-    int reaching = count;
-    for (uint32_t bit = 1U << 31; bit != 0 && reaching > k; bit >>= 1) {
-      if (const int still = count_above((least | bit) - 1); still >= k) {
-        least |= bit;
-        reaching = still;
-      }
+  /// Overwrites entry n, and restores the order below it.
+  __device__ void sink(int n, uint64_t entry) {
+    for (int child = 2 * n + 1; child < k_; n = child, child = 2 * n + 1) {
+      const uint64_t left = at(child);
+      const uint64_t right = child + 1 < k_ ? at(child + 1) : left;
+      if (entry <= min(left, right)) break;
+      at(n) = min(left, right);
+      if (right < left) ++child;
     }
-    int ties = k - count_above(least);
-    const int all = count;
-    count = 0;
-    for (int n = lane(); n - lane() < all; n += kLanes) {
-      const Candidate own = n < all ? candidates[n] : Candidate{};
-      const uint32_t tied = lanes_with(own.rank == least);
-      append(own, own.rank > least || (own.rank == least && lanes_before(tied) < ties));
-      ties -= __popc(tied);
-    }
-    worst_rank = least;
+    at(n) = entry;
   }
+
+  uint64_t* entries_;
+  int k_;
 };
 
 }  // namespace seqweave::kernels::top_k

@@ -72,7 +72,7 @@ __device__ __forceinline__ void multiply_add(double (&c)[4], const double (&a)[2
 #endif
 }
 
-/// The rows' candidates follow it. The padding keeps a warp's reads in different banks.
+/// The rows' heaps follow it. The padding keeps a warp's reads in different banks.
 struct ChoiceShared {
   union {
     struct {
@@ -94,11 +94,12 @@ class RowRules {
     if (row >= params.queries.run.end) return;
     const int first = row * params.query_block;
     const int end = lesser(first + params.query_block, params.query_length);
-    reach = Interval{params.mask.reach(Side::kQueries, sample, first).begin,
-                     params.mask.reach(Side::kQueries, sample, end - 1).end}
-                .intersect({0, length});
+    reach_ = Interval{params.mask.reach(Side::kQueries, sample, first).begin,
+                      params.mask.reach(Side::kQueries, sample, end - 1).end}
+                 .intersect({0, length});
     const int offset = length - params.query_length;
     own = Interval{greater(first + offset, 0), end + offset}.in_units(params.key_block);
+    in_reach = reach_.in_units(params.key_block);
   }
 
   /// Of a block, among those positions.
@@ -109,12 +110,15 @@ class RowRules {
     return real_before_[keys.end] - real_before_[keys.begin];
   }
 
-  Interval own{0, 0};    ///< The blocks at its own positions.
-  Interval reach{0, 0};  ///< The keys that band and documents leave.
+  __device__ bool sees(int block) const { return real_keys(block, reach_) > 0; }
+
+  Interval own{0, 0};
+  Interval in_reach{0, 0};
 
  private:
   const ChoiceParams& params_;
   const int* real_before_ = nullptr;
+  Interval reach_{0, 0};
 };
 
 /// The warps of a block stand in a square of this side. Sums of queries are few, so they need more
@@ -188,80 +192,64 @@ __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShar
   __syncthreads();
 }
 
-template <class Value>
-__device__ __forceinline__ Value of_lane(int n, Value own) {
-  return __shfl_sync(ptx::kAllLanes, own, n);
-}
-
-/// A warp chooses for a few rows, one after the other. Its lane n remembers the n-th.
 template <class Number>
 __global__ __launch_bounds__(kChoiceThreads<Number>) void choose_kernel(
     const __grid_constant__ ChoiceParams params) {
-  constexpr int kRows = kWarpRows<Number>;
   auto& shared = shared_memory<ChoiceShared>();
   const Interval run = params.queries.run;
   const int tiles = ceil_div(run.size(), kTile);
   const int first_row = (tiles - 1 - blockIdx.x % tiles) * kTile;
   const int head = blockIdx.x / tiles % params.heads.count;
   const int sample = blockIdx.x / tiles / params.heads.count;
-  const int warp_row = warp() * kRows;
-  const int rows = lesser(run.size() - first_row - warp_row, kRows);
-  const RowRules rules(params, sample,
-                       lane() < rows ? run.begin + first_row + warp_row + lane() : run.end);
-  int count = 0;
-  uint32_t worst_rank = 0;
-  const auto best_of = [&](int n) {
-    auto* all = reinterpret_cast<Candidate*>(&shared + 1);
-    return BestBlocks{all + (warp_row + n) * BestBlocks::room(params.k), params.k,
-                      of_lane(n, count), of_lane(n, worst_rank)};
-  };
+  const int row = threadIdx.x;
+  const bool has_row = row < kTile && first_row + row < run.size();
+  const RowRules rules(params, sample, has_row ? run.begin + first_row + row : run.end);
+  BestBlocks<kTile> best(reinterpret_cast<uint64_t*>(&shared + 1) + row, params.k);
 
   if (threadIdx.x == 0) shared.blocks = {INT_MAX, 0};
   __syncthreads();
-  if (const Interval own = rules.own.hull(rules.reach.in_units(params.key_block)); own.size() > 0) {
-    atomicMin(&shared.blocks.begin, own.begin);
-    atomicMax(&shared.blocks.end, own.end);
+  if (has_row) {
+    best.clear();
+    for (int block = rules.own.begin; block < rules.own.end; ++block) {
+      best.replace_worst(kFirstRank, block);
+    }
+    if (rules.in_reach.size() > 0) {
+      atomicMin(&shared.blocks.begin, rules.in_reach.begin);
+      atomicMax(&shared.blocks.end, rules.in_reach.end);
+    }
   }
   __syncthreads();
 
   const Interval blocks = shared.blocks;
   for (int first = blocks.begin; first < blocks.end; first += kTile) {
-    if (threadIdx.x < kTile) {
-      const int block = lesser(first + threadIdx.x, blocks.end - 1);
-      shared.inverse_counts[threadIdx.x] =
+    if (row < kTile) {
+      const int block = lesser(first + row, blocks.end - 1);
+      shared.inverse_counts[row] =
           1.0 / greater(rules.real_keys(block, {0, params.mask.sequence_length}), 1);
     }
     rank_tile<Number>(params, shared, sample, head, first_row, first);
-    const Interval own = rules.own.intersect({first, first + kTile});
-    for (int block = own.begin; block < own.end; ++block) {
-      shared.ranks[warp_row + lane()][block - first] = kFirstRank;
-    }
-    __syncwarp();
-    for (int n = 0; n < rows; ++n) {
-      BestBlocks best = best_of(n);
-      const Interval reach{of_lane(n, rules.reach.begin), of_lane(n, rules.reach.end)};
-      for (int column = lane(); column < kTile; column += kLanes) {
-        Candidate candidate{shared.ranks[warp_row + n][column], first + column};
-        if (!__any_sync(ptx::kAllLanes, candidate.rank > best.worst_rank)) continue;
-        if (candidate.rank != kFirstRank &&
-            (candidate.block >= blocks.end || rules.real_keys(candidate.block, reach) == 0)) {
-          candidate.rank = 0;
-        }
-        best.offer(candidate);
-      }
-      if (lane() == n) {
-        count = best.count;
-        worst_rank = best.worst_rank;
+    if (!has_row) continue;
+    // First all comparisons, so that the lanes make their few changes side by side.
+    uint64_t better = 0;
+    const uint32_t worst = best.worst_rank();
+#pragma unroll
+    for (int n = 0; n < kTile; ++n) better |= uint64_t{shared.ranks[row][n] > worst} << n;
+    for (; better != 0; better &= better - 1) {
+      const int block = first + __ffsll(static_cast<long long>(better)) - 1;
+      if (block >= rules.in_reach.end) break;
+      const uint32_t rank = shared.ranks[row][block - first];
+      if (rank > best.worst_rank() && !rules.own.contains(block) && rules.sees(block)) {
+        best.replace_worst(rank, block);
       }
     }
   }
-  int* chosen =
-      params.chosen + (int64_t{sample} * params.heads.count + head) * params.chosen_head_stride;
-  for (int n = 0; n < rows; ++n)
-    best_of(n).write(chosen + int64_t{first_row + warp_row + n} * params.k);
+  if (!has_row) return;
+  best.write(params.chosen +
+             (int64_t{sample} * params.heads.count + head) * params.chosen_head_stride +
+             int64_t{first_row + row} * params.k);
 }
 
-constexpr int kBytesOfACandidateEach = kTile * sizeof(Candidate);
+constexpr int kHeapBytes = kTile * sizeof(uint64_t);
 
 }  // namespace
 
@@ -273,7 +261,7 @@ int most_blocks() {
           cudaSuccess) {
     return 0;
   }
-  return (bytes - int{sizeof(ChoiceShared)}) / kBytesOfACandidateEach - BestBlocks::room(0);
+  return (bytes - int{sizeof(ChoiceShared)}) / kHeapBytes;
 }
 
 cudaError_t add_block_sums(const SumParams& params, cudaStream_t stream) {
@@ -290,7 +278,7 @@ cudaError_t choose(const ChoiceParams& params, cudaStream_t stream) {
   const Rows& queries = params.queries;
   const int64_t tiles =
       int64_t{queries.batch} * queries.heads * ceil_div(queries.run.size(), kTile);
-  const int bytes = int{sizeof(ChoiceShared)} + BestBlocks::room(params.k) * kBytesOfACandidateEach;
+  const int bytes = int{sizeof(ChoiceShared)} + params.k * kHeapBytes;
   return with_number(queries.type, [&]<class Number>(Number) {
     return launch(choose_kernel<Number>, {tiles, kChoiceThreads<Number>, bytes}, stream, params);
   });
