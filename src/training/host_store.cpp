@@ -41,6 +41,7 @@ Tensors HostStore::Layer::release() {
   return std::exchange(near, {});
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only if the device has failed, which ends the run.
 HostStore::~HostStore() {
   for (Layer& layer : layers_) layer.release();
 }
