@@ -1,4 +1,5 @@
 // out = softmax(q k') v. Each consumer warpgroup owns 64 queries, and all stream the same keys.
+#include "attention/kernels/sm90/forward_result.cuh"
 #include "attention/kernels/sm90/variant.cuh"
 
 namespace seqweave::kernels::sm90 {
@@ -11,41 +12,6 @@ struct ForwardArguments {
   ItemOrder order;
   Scratch scratch;
 };
-
-/// Leaves this part's result. For the last part to do so it returns true, and the whole item's
-/// result.
-template <int kColumns>
-__device__ __forceinline__ bool merge(const Partials& partials, RegisterTile<1, kColumns>& out,
-                                      float (&lse)[2]) {
-  constexpr int kLse = 2 * kColumns;
-  partials.write(partials.own_part(), 0, out);
-  partials.write(partials.own_part(), kLse, {lse[0], lse[1]});
-  if (!partials.arrive(0, partials.count())) return false;
-
-  float shift[2] = {-INFINITY, -INFINITY};
-  for (int part = 0; part < partials.count(); ++part) {
-    const float4 other = partials.read(part, kLse);
-    shift[0] = fmaxf(shift[0], other.x);
-    shift[1] = fmaxf(shift[1], other.y);
-  }
-  for (float& value : shift) value = value == -INFINITY ? 0 : value;
-  float sum[2] = {};
-  out = {};
-  for (int part = 0; part < partials.count(); ++part) {
-    const float4 other = partials.read(part, kLse);
-    const float weight[2] = {__expf(other.x - shift[0]), __expf(other.y - shift[1])};
-    partials.add(part, 0, weight, out);
-    sum[0] += weight[0];
-    sum[1] += weight[1];
-  }
-  // A sum is 0 for a row with no key, and at least 1 otherwise.
-  out.for_each([&](float& value, int, int, int i) {
-    value = __fdividef(value, fmaxf(sum[Fragment::half(i)], 1));
-  });
-  lse[0] = shift[0] + __logf(sum[0]);
-  lse[1] = shift[1] + __logf(sum[1]);
-  return true;
-}
 
 template <class V>
 constexpr Tiling tiling() {
@@ -156,17 +122,7 @@ struct ForwardBlock {
       pipe.streamed_tiles[kV].release(n);
 
       LogSumExp<1> lse = softmax.finish(out, params.dropout.keep_scale);
-      if (item.num_parts > 1 && !merge(Partials(arguments.scratch, item, slot), out, lse.at[0]))
-        continue;
-      if (params.sinks != nullptr) lse.add_sink(params.sinks[item.head], out);
-      float* lse_of_head = params.lse + params.first_row(item.sample, item.head);
-      if (params.out.sums != nullptr) {
-        SlotSums(params.out, item.sample, item.head, item.owned.slots[slot])
-            .merge<kColumns / 16>(out.at[0], lse.at[0], lse_of_head, arguments.columns_follow);
-        continue;
-      }
-      item.owned.store(lse, slot, lse_of_head);
-      store_slot<Element>(out.at[0], params.out, item.sample, item.head, item.owned.slots[slot]);
+      deliver(out, lse, params, arguments.scratch, item, slot, arguments.columns_follow, Element{});
     }
   }
 };
