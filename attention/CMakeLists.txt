@@ -54,6 +54,8 @@ seqweave_check_ptxas(seqweave_kernels)
 if(seqweave_architectures MATCHES "(^|;)90")
   add_library(seqweave_hopper_kernels OBJECT
     kernels/sm90/backward.cu
+    kernels/sm90/eight_bit.cu
+    kernels/sm90/eight_bit_operands.cu
     kernels/sm90/forward.cu
     kernels/sm90/key_value_gradient.cu
     kernels/sm90/paired_gradient.cu

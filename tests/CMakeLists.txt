@@ -21,6 +21,7 @@ add_executable(mpi_tests
   mpi/backend_test.cpp
   mpi/determinism_test.cpp
   mpi/dropout_test.cpp
+  mpi/eight_bit_test.cpp
   mpi/exchange_test.cpp
   mpi/failure_test.cpp
   mpi/harness.cpp

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "attention/backends/cuda/eight_bit.h"
 #include "attention/backends/kv_groups.h"
 #include "attention/spec/derived.h"
 #include "attention/spec/selection.h"
@@ -105,6 +106,13 @@ Gradients gradients_without_pairs(const Problem& problem, const BackwardInputs& 
   return grads;
 }
 
+std::string explain_precision(const Candidate& candidate, const AttentionSpec& spec) {
+  if (spec.options.precision != ProductPrecision::kEightBit) return {};
+  if (&candidate != &built_in(Kernel::kHopper)) return ", which has no 8-bit products";
+  if (runs_in_eight_bits(spec)) return ", with 8-bit products";
+  return fmt::format(", which has no 8-bit products {}", eight_bit_refusal(spec));
+}
+
 }  // namespace
 
 ForwardResult result_without_keys(const AttentionSpec& spec, const at::Tensor& q) {
@@ -174,9 +182,8 @@ std::string explain_choice(const Backends& backends, AttentionSpec spec) {
   std::vector<std::string> passed_over;
   const Candidate& candidate = backends.choose(spec, {}, &passed_over);
   if (!backends.are_built_in()) return {};
-  const std::string text = fmt::format(
-      " on the {} kernel{}", candidate.name,
-      spec.options.precision == ProductPrecision::kEightBit ? ", which has no 8-bit products" : "");
+  const std::string text =
+      fmt::format(" on the {} kernel{}", candidate.name, explain_precision(candidate, spec));
   return passed_over.empty() ? text : fmt::format("{} ({})", text, fmt::join(passed_over, "; "));
 }
 

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <map>
 
+#include "attention/backends/cuda/eight_bit.h"
 #include "attention/backends/cuda/fused.h"
 #include "attention/backends/cuda/kernel_call.h"
+#include "attention/kernels/sm90/eight_bit.h"
 #include "attention/layout/layout_state.h"
 #include "attention/layout/strategy.h"
 #include "support/check.h"
@@ -54,6 +56,16 @@ void run_forward(const Problem& problem, const KernelCall& call,
   check_launch(sm90::forward(params, items->view, workspace.data_ptr(), on));
 }
 
+ForwardResult forward_in_eight_bits(const Problem& problem) {
+  const KernelCall call(problem, problem.k, problem.v);
+  const auto items = plan(call, Pass::kForward, strategy(problem, call).forward_slots);
+  const at::Tensor workspace =
+      call.workspace(sm90::eight_bit_workspace_bytes(call.params(), items->view));
+  check_launch(
+      sm90::eight_bit_forward(call.params(), items->view, workspace.data_ptr(), streams(problem)));
+  return call.result();
+}
+
 class HopperBackend final : public GpuBackend {
  public:
   HopperBackend() : GpuBackend(Kernel::kHopper) {}
@@ -74,6 +86,7 @@ class HopperBackend final : public GpuBackend {
   }
 
   [[nodiscard]] ForwardResult forward(const Problem& problem) const override {
+    if (runs_in_eight_bits(problem.spec)) return forward_in_eight_bits(problem);
     const KernelCall call(problem, without_padding(problem.spec, problem.k),
                           without_padding(problem.spec, problem.v));
     run_forward(problem, call, call.params(), streams(problem));

@@ -1,4 +1,5 @@
 // Stands in for the Hopper kernels in a build for other GPUs.
+#include "attention/kernels/sm90/eight_bit.h"
 #include "attention/kernels/sm90/hopper.h"
 
 namespace seqweave::kernels::sm90 {
@@ -23,6 +24,15 @@ cudaError_t forward(const AttentionParams& /*params*/, const PlanView& /*plan*/,
 cudaError_t backward(const AttentionParams& /*params*/, const GradientParams& /*grads*/,
                      const BackwardPlans& /*plans*/, void* /*workspace*/,
                      const Streams& /*streams*/) {
+  return cudaErrorNoKernelImageForDevice;
+}
+
+size_t eight_bit_workspace_bytes(const AttentionParams& /*params*/, const PlanView& /*plan*/) {
+  return 0;
+}
+
+cudaError_t eight_bit_forward(const AttentionParams& /*params*/, const PlanView& /*plan*/,
+                              void* /*workspace*/, const Streams& /*streams*/) {
   return cudaErrorNoKernelImageForDevice;
 }
 

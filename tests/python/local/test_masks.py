@@ -222,8 +222,14 @@ def test_the_work_on_a_cpu_follows_the_visible_pairs(mask):
 def test_eight_bits_are_a_permission_for_inference(device):
     q, k, v, _ = random_heads(device, torch.bfloat16)
     exact = {"deterministic": True}
-    assert torch.equal(attention(q, k, v, precision="8bit", **exact), attention(q, k, v, **exact))
-    assert "no 8-bit products" in seqweave.explain(q, k, v, precision="8bit")
+    eight, sixteen = attention(q, k, v, precision="8bit", **exact), attention(q, k, v, **exact)
+    explanation = seqweave.explain(q, k, v, precision="8bit")
+    if "on the hopper kernel" in explanation:
+        assert "with 8-bit products" in explanation
+        assert 0.01 < (eight - sixteen).float().norm() / sixteen.float().norm() < 0.04
+    else:
+        assert "no 8-bit products" in explanation
+        assert torch.equal(eight, sixteen)
     with pytest.raises(RuntimeError, match="precision must be '8bit' or None"):
         attention(q, k, v, precision="fp8")
     dense = seqweave.make_attention(seqweave.Config.from_dict({"attention": {"type": "dense"}}))
