@@ -41,6 +41,9 @@ if(NOT seqweave_with_cuda)
 endif()
 
 add_library(seqweave_kernels OBJECT
+  kernels/per_token/lists.cu
+  kernels/per_token/merge.cu
+  kernels/per_token/portable.cu
   kernels/planner/planner.cu
   kernels/sm80/forward.cu
   kernels/sm80/key_value_gradient.cu
@@ -53,6 +56,7 @@ seqweave_check_ptxas(seqweave_kernels)
 # sm_90a code if the build is for sm_90, and else a stand-in.
 if(seqweave_architectures MATCHES "(^|;)90")
   add_library(seqweave_hopper_kernels OBJECT
+    kernels/per_token/hopper.cu
     kernels/sm90/backward.cu
     kernels/sm90/eight_bit.cu
     kernels/sm90/eight_bit_operands.cu
@@ -77,7 +81,9 @@ target_sources(seqweave PRIVATE
   backends/cuda/device_plan.cpp
   backends/cuda/hopper.cpp
   backends/cuda/kernel_call.cpp
+  backends/cuda/per_token.cpp
   backends/cuda/portable.cpp
   backends/cuda/top_k.cpp
-  backends/cuda/vendor.cpp)
+  backends/cuda/vendor.cpp
+  kernels/per_token/passes.cpp)
 target_link_libraries(seqweave PRIVATE CUDA::cudart)

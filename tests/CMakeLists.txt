@@ -44,7 +44,7 @@ add_executable(mpi_tests
   mpi/training_test.cpp)
 target_link_libraries(mpi_tests PRIVATE seqweave_model GTest::gtest)
 if(seqweave_with_cuda)
-  target_sources(mpi_tests PRIVATE mpi/graph_test.cpp)
+  target_sources(mpi_tests PRIVATE mpi/graph_test.cpp mpi/per_token_test.cpp)
   target_link_libraries(mpi_tests PRIVATE CUDA::cudart)
 endif()
 if(seqweave_with_nccl)

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import eight_bit
+import per_token
 import report
 from cases import CASES, SHAPES, VARIANTS, Case, sweep
 from measure import measure_pair, measure_shapes, measure_variants
@@ -60,11 +61,14 @@ def main() -> None:
     shapes = [case for case in SHAPES if re.search(arguments.only, case.name)]
     swept = sweep(arguments.sweep)
     has_training_rows = bool(pairs or variants or shapes or swept)
-    if not (has_training_rows or eight_bit.matches(arguments.only)):
+    by_token = [row for row in per_token.ROWS if re.search(arguments.only, row.name)]
+    if not (has_training_rows or by_token or eight_bit.matches(arguments.only)):
         parser.error(f"no row matches {arguments.only!r}")
     arguments.folder.mkdir(parents=True, exist_ok=True)
 
     rows, tables = measure_all(pairs, variants, shapes, swept) if has_training_rows else ([], "")
+    if by_token:
+        tables += "\n" + per_token.table(by_token)
     tables += eight_bit.tables(arguments.only, arguments.heads)
     print(tables)
     (arguments.folder / "speed.md").write_text(tables)

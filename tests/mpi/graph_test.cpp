@@ -99,6 +99,18 @@ TEST_F(Graph, ReplaysTheLayerOnNewSpansAndSelections) {
   check_on_each_ring();
 }
 
+TEST_F(Graph, ReplaysTheLayerOnANewSelectionByToken) {
+  Random random(151);
+  // The unused indices make the kernels work in several chunks, whose launches overlap.
+  constexpr int64_t kWidth = 512;
+  const auto index = [&](int64_t n) { return n % kWidth < 4 ? random.between(-1, 9) : -1; };
+  for (AttentionOptions* options : {&captured.options, &replayed.options}) {
+    options->selection =
+        Selection{drawn({1, kShape.kv_heads, kShape.length, kWidth}, index), 1, 48};
+  }
+  check_on_each_ring();
+}
+
 TEST_F(Graph, ReplaysTopKWithANewChoice) {
   const TopK rule{3, 32, 32};
   captured.options.causal = replayed.options.causal = false;

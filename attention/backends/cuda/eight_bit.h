@@ -15,6 +15,10 @@ inline std::string_view eight_bit_refusal(const AttentionSpec& spec) {
       options.dropout.value() > 0) {
     return "with softcap, alibi_slopes, a bias or dropout";
   }
+  if ((options.selection && options.selection->query_block == 1) ||
+      (options.top_k && options.top_k->query_block == 1)) {
+    return "with a selection by token";
+  }
   return std::max(spec.q.width, spec.v.width) > 128 ? "at head dims above 128" : "";
 }
 

@@ -7,6 +7,7 @@
 #include "attention/backends/cuda/eight_bit.h"
 #include "attention/backends/cuda/fused.h"
 #include "attention/backends/cuda/kernel_call.h"
+#include "attention/backends/cuda/per_token.h"
 #include "attention/kernels/sm90/eight_bit.h"
 #include "attention/layout/layout_state.h"
 #include "attention/layout/strategy.h"
@@ -71,6 +72,7 @@ class HopperBackend final : public GpuBackend {
   HopperBackend() : GpuBackend(Kernel::kHopper) {}
 
   [[nodiscard]] std::string refusal(const AttentionSpec& spec) const override {
+    if (selects_per_token(spec)) return per_token_refusal(spec, sm90::runs_on_current_device);
     const AttentionOptions& options = spec.options;
     const kernels::Terms terms =
         kernels::terms_for(options.softcap.has_value() || options.alibi_slopes.defined(),
@@ -86,6 +88,7 @@ class HopperBackend final : public GpuBackend {
   }
 
   [[nodiscard]] ForwardResult forward(const Problem& problem) const override {
+    if (selects_per_token(problem.spec)) return per_token_forward(problem, Kernel::kHopper);
     if (runs_in_eight_bits(problem.spec)) return forward_in_eight_bits(problem);
     const KernelCall call(problem, without_padding(problem.spec, problem.k),
                           without_padding(problem.spec, problem.v));
@@ -95,6 +98,8 @@ class HopperBackend final : public GpuBackend {
 
   [[nodiscard]] Gradients backward(const Problem& problem,
                                    const BackwardInputs& inputs) const override {
+    if (selects_per_token(problem.spec))
+      return per_token_backward(problem, inputs, Kernel::kHopper);
     KernelCall call(problem, without_padding(problem.spec, problem.k),
                     without_padding(problem.spec, problem.v), inputs);
     call.shift_huge_rows([&](const auto& params) {

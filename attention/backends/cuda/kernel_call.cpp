@@ -106,8 +106,6 @@ std::string own_refusal(const AttentionSpec& spec, int max_head_dim,
   if (std::string refusal = fused_refusal(spec, max_head_dim); !refusal.empty()) return refusal;
   if (std::string refusal = bias_refusal(spec); !refusal.empty()) return refusal;
   if (spec.options.selection && spec.options.layout) return "takes no selection with a layout";
-  if (spec.options.selection && spec.options.selection->query_block == 1)
-    return "takes no selection by token";
   if (spec.batch * spec.heads.count * max_head_dim >= kernels::kMaxTokenStride) {
     return "takes fewer samples times heads";
   }

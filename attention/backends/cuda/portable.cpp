@@ -3,6 +3,7 @@
 
 #include "attention/backends/cuda/fused.h"
 #include "attention/backends/cuda/kernel_call.h"
+#include "attention/backends/cuda/per_token.h"
 
 namespace seqweave::attention {
 namespace {
@@ -23,10 +24,12 @@ class PortableBackend final : public GpuBackend {
   PortableBackend() : GpuBackend(Kernel::kPortable) {}
 
   [[nodiscard]] std::string refusal(const AttentionSpec& spec) const override {
+    if (selects_per_token(spec)) return per_token_refusal(spec, sm80::runs_on_current_device);
     return own_refusal(spec, sm80::kMaxHeadDim, sm80::runs_on_current_device);
   }
 
   [[nodiscard]] ForwardResult forward(const Problem& problem) const override {
+    if (selects_per_token(problem.spec)) return per_token_forward(problem, Kernel::kPortable);
     const KernelCall call(problem, problem.k, problem.v);
     run_forward(call, call.params());
     return call.result();
@@ -34,6 +37,8 @@ class PortableBackend final : public GpuBackend {
 
   [[nodiscard]] Gradients backward(const Problem& problem,
                                    const BackwardInputs& inputs) const override {
+    if (selects_per_token(problem.spec))
+      return per_token_backward(problem, inputs, Kernel::kPortable);
     KernelCall call(problem, problem.k, problem.v, inputs);
     call.shift_huge_rows([&](const auto& params) { run_forward(call, params); });
     const at::Tensor workspace =

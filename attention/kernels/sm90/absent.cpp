@@ -1,4 +1,5 @@
 // Stands in for the Hopper kernels in a build for other GPUs.
+#include "attention/kernels/per_token/chunk.h"
 #include "attention/kernels/sm90/eight_bit.h"
 #include "attention/kernels/sm90/hopper.h"
 
@@ -37,3 +38,12 @@ cudaError_t eight_bit_forward(const AttentionParams& /*params*/, const PlanView&
 }
 
 }  // namespace seqweave::kernels::sm90
+
+namespace seqweave::kernels::per_token {
+
+cudaError_t hopper_steps(const AttentionParams& /*params*/, const Chunk& /*chunk*/,
+                         const Backward* /*backward*/, cudaStream_t /*stream*/) {
+  return cudaErrorNoKernelImageForDevice;
+}
+
+}  // namespace seqweave::kernels::per_token

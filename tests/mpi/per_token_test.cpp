@@ -1,0 +1,162 @@
+// The fused kernels for selections per token, against float64.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/zeros.h>
+
+#include "tests/mpi/harness.h"
+#include "tests/mpi/random_masks.h"
+
+namespace seqweave::test {
+namespace {
+
+/// Unordered, with repeats, and with indices outside the keys, some of them valid in 32 bits.
+Selection wild_selection(Random& random, const Shape& shape, int64_t heads, int64_t count,
+                         int64_t key_block) {
+  const int blocks = static_cast<int>(shape.keys / key_block);
+  const at::Tensor indices = drawn({shape.batch, shape.length, count, heads},
+                                   [&](int64_t) { return wild_or(random, -1, blocks + 1); });
+  const at::Tensor strided = indices.permute({0, 3, 1, 2}).to(random.pick({at::kInt, at::kLong}));
+  return {random.one_in(2) ? strided : strided.contiguous(), 1, key_block};
+}
+
+/// With any of the options that the kernels take.
+Case served_case(Random& random, Shape shape) {
+  shape = varied(random, shape);
+  shape.value_dim = std::min<int64_t>(shape.value_dim, 128);
+  Case problem = Case::random(random, shape, random.pick({at::kBFloat16, at::kHalf}));
+  AttentionOptions& options = problem.options;
+  options.layout.reset();
+  options.sparsity.reset();
+  options.softcap = options.dropout = std::nullopt;
+  options.dropout_seed = options.bias = options.alibi_slopes = at::Tensor();
+  options.deterministic = random.one_in(3);
+  if (random.one_in(4)) options.seen_by = random_spans(random, problem.shape);
+  options.selection = wild_selection(
+      random, problem.shape, random.pick({int64_t{1}, shape.kv_heads, shape.heads}),
+      random.between(1, 11), random.pick({16, 48, 64, 64, 80, 128, 128, 144, 256, 1024}));
+  return problem;
+}
+
+class PerToken : public KernelFixture {};
+
+INSTANTIATE_TEST_SUITE_P(Kernels, PerToken, testing::Values(Kernel::kHopper, Kernel::kPortable),
+                         KernelFixture::name_of);
+
+TEST_P(PerToken, MatchesFloat64) {
+  Random random(140);
+  for (int trial = 0; trial < 60; ++trial) {
+    SCOPED_TRACE(trial);
+    const int64_t kv_heads = random.between(1, 2);
+    const int64_t group = random.pick({1, 1, 2, 3, 6, 8, 32});
+    check(served_case(random, {random.between(1, 2), random.between(1, group > 6 ? 150 : 400),
+                               kv_heads * group, kv_heads, random.pick({20, 64, 72, 128, 128})}));
+  }
+}
+
+// Unused indices count towards a chunk, so these small cases have several: of tokens, and of heads.
+// The last has so many that their lists are made in two batches.
+TEST_P(PerToken, JoinsItsChunks) {
+  Random random(141);
+  for (const Shape& shape :
+       {Shape{1, 200, 32, 2, 64}, Shape{3, 70, 12, 3, 128}, Shape{5, 400, 3, 1, 64}}) {
+    for (const bool deterministic : {false, true}) {
+      Case problem(shape, at::kBFloat16, {.causal = true, .deterministic = deterministic});
+      const at::Tensor used = wild_selection(random, shape, shape.kv_heads, 4, 16).indices;
+      const at::Tensor all = used.new_full({shape.batch, shape.kv_heads, shape.length, 1024}, -1);
+      all.slice(3, 255, 1024, 256).copy_(used);
+      problem.options.selection = Selection{used, 1, 16};
+      const Expected expected(problem);
+      problem.options.selection = Selection{all, 1, 16};
+      expected.check(run(problem));
+    }
+  }
+}
+
+// Each thread block then has several steps, and many share the list of the block that all choose.
+TEST_P(PerToken, HasTheSameBitsOnEveryRunInDeterministicMode) {
+  Random random(142);
+  const Shape shape{1, 6000, 4, 1, 128, 300};
+  for (const int64_t heads : {1, 4}) {
+    Case problem(shape, at::kBFloat16, {.deterministic = true});
+    problem.options.selection = wild_selection(random, shape, heads, 4, heads == 1 ? 64 : 128);
+    problem.options.selection->indices.select(3, 2).fill_(1);
+    const Tensors first = check(problem);
+    for (int repeat = 0; repeat < 3; ++repeat) {
+      const Tensors again = run(problem);
+      for (size_t n = 0; n < first.size(); ++n) EXPECT_TRUE(again[n].equal(first[n])) << n;
+    }
+  }
+}
+
+TEST_P(PerToken, GivesAHeadTheSameBitsAloneAsInItsGroup) {
+  Random random(143);
+  Case problem({1, 300, 8, 1, 64}, at::kBFloat16, {.causal = true, .deterministic = true});
+  problem.options.selection = wild_selection(random, problem.shape, 1, 9, 48);
+  const at::Tensor together = run(problem)[0];
+  problem.q = problem.q.narrow(2, 5, 1);
+  problem.grad_out = problem.grad_out.narrow(2, 5, 1);
+  EXPECT_TRUE(run(problem)[0].equal(together.narrow(2, 5, 1)));
+}
+
+TEST_P(PerToken, NeverReadsPaddingOrBlocksThatNobodyChose) {
+  Random random(144);
+  Case problem({1, 200, 4, 2, 64}, at::kBFloat16);
+  const at::Tensor positions = at::arange(200);
+  problem.options.key_mask = positions.remainder(7).ne(0).unsqueeze(0);
+  problem.options.selection = wild_selection(random, problem.shape, 2, 5, 16);
+  const at::Tensor& indices = problem.options.selection->indices;
+  indices.masked_fill_(indices.eq(3), -1);
+  const Expected expected(problem);
+  const at::Tensor unread =
+      positions.remainder(7).eq(0).logical_or(positions.floor_divide(16).eq(3));
+  for (const at::Tensor& x : {problem.k, problem.v}) x.masked_fill_(unread.view({-1, 1, 1}), NAN);
+  expected.check(run(problem));
+}
+
+TEST_P(PerToken, GivesZerosIfNothingIsSelected) {
+  Case problem({2, 70, 4, 2, 64}, at::kHalf);
+  problem.options.selection = Selection{at::zeros({2, 1, 70, 3}, at::kInt).sub(1), 1, 64};
+  const Tensors results = run(problem.with_lse());
+  for (int n = 0; n < 4; ++n) EXPECT_TRUE(results[n].eq(0).all().item<bool>()) << n;
+  EXPECT_TRUE(results[4].isneginf().all().item<bool>());
+}
+
+TEST_P(PerToken, RefusesWhatItDoesNotServe) {
+  const auto refused = [&](int64_t dim, AttentionOptions options, std::string_view part) {
+    Case problem({1, 64, 2, 2, dim}, at::kBFloat16, std::move(options));
+    problem.options.selection = Selection{at::zeros({1, 1, 64, 1}, at::kInt), 1, 16};
+    expect_error([&] { run(problem); }, {part});
+    Expected(problem).check(run_local(flash_attention(), problem));
+  };
+  refused(256, {}, "head dims up to 128");
+  refused(64, {.softcap = 2}, "softcap");
+  refused(64, {.alibi_slopes = at::zeros({2}).add(0.1)}, "alibi_slopes");
+  refused(64, {.bias = at::zeros({1, 2, 64, 64}, at::kBFloat16)}, "bias");
+  refused(64, {.dropout = 0.1, .dropout_seed = at::zeros({1}, at::kLong)}, "dropout");
+}
+
+TEST(PerTokenOnMeshes, MatchesFloat64) {
+  if (!device().is_cuda()) GTEST_SKIP() << "needs a GPU";
+  if (world_size() == 1) GTEST_SKIP() << "needs several ranks";
+  Random random(146);
+  for (const auto& [sequence, model] : mesh_sizes()) {
+    for (int trial = 0; trial < 10; ++trial) {
+      SCOPED_TRACE(trial);
+      int ring = random.between(1, sequence);
+      while (sequence % ring != 0) --ring;
+      const Mesh on = with_ring(mesh(sequence, model), ring);
+      const int kv_heads = random.between(1, 3);
+      const int heads = kv_heads * model * random.between(sequence / ring, sequence / ring + 2);
+      Case problem = served_case(random, {on.data().size(), random.between(64, 300), heads,
+                                          kv_heads, random.pick({20, 64, 128})});
+      problem.options.kernel = is_hopper() && trial % 2 == 0 ? Kernel::kHopper : Kernel::kPortable;
+      Split split = random_split(random, sequence, problem.shape);
+      if (random.one_in(2)) split.balanced_for = ring;
+      split.head_chunks = random.between(1, 3);
+      split.shards_selection = random.one_in(2);
+      check_distributed(on, flash_attention(), problem, split);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace seqweave::test
