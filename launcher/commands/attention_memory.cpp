@@ -15,7 +15,7 @@ constexpr int64_t kDrawBytes = 40;
 bool runs_tiled(const detail::AttentionDefinition& definition, at::ScalarType type, bool on_gpu) {
   const AttentionOptions& options = definition.defaults;
   return definition.backends.value().are_built_in() &&
-         (!on_gpu || type == at::kFloat || options.kernel == Kernel::kTiled || options.top_k);
+         (!on_gpu || type == at::kFloat || options.kernel == Kernel::kTiled);
 }
 
 /// It follows `HeadSet::backward` in attention/backends/aten/tiled.cpp.

@@ -244,6 +244,8 @@ TEST_F(EightBits, GiveWayToSixteenAndSaySo) {
   const Shape shape{1, 200, 2, 2, 64};
   expect({shape, at::kHalf}, "with 8-bit products");
   expect({shape, at::kHalf, {.softcap = 30}}, "no 8-bit products with softcap");
+  expect({shape, at::kHalf, {.top_k = TopK{2, 1, 64}}},
+         "no 8-bit products with a selection by token");
   expect({{1, 200, 2, 2, 136}, at::kHalf}, "no 8-bit products at head dims above 128");
   expect({shape, at::kHalf, {.kernel = Kernel::kPortable}}, "portable kernel, which has no 8-bit");
 }
