@@ -86,21 +86,16 @@ function(seqweave_check_ptxas target)
 endfunction()
 
 # Only a mesh made from MPI connects NCCL itself. The Python package uses the caller's groups.
-if(NOT SEQWEAVE_MPI OR NOT LibTorch_HAS_NCCL)
+if(NOT SEQWEAVE_MPI)
   return()
 endif()
-if(NOT EXISTS "${LibTorch_ROOT_DIR}/include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp")
-  message(WARNING "PyTorch ${LibTorch_VERSION} has no c10d::ProcessGroupNCCL, so in this build a mesh "
-    "made from MPI cannot exchange GPU tensors. The Python package can.")
+# It calls the library that PyTorch has loaded, so prefer the header that came with that.
+find_path(SEQWEAVE_NCCL_INCLUDE_DIR nccl.h
+  HINTS "${LibTorch_ROOT_DIR}/../nvidia/nccl/include" "${LibTorch_ROOT_DIR}/include"
+  PATHS ${CUDAToolkit_INCLUDE_DIRS})
+if(SEQWEAVE_NCCL_INCLUDE_DIR)
+  set(seqweave_with_nccl ON)
 else()
-  # c10d's classes hold NCCL's structs, so prefer the header that came with this PyTorch.
-  find_path(SEQWEAVE_NCCL_INCLUDE_DIR nccl.h
-    HINTS "${LibTorch_ROOT_DIR}/../nvidia/nccl/include" "${LibTorch_ROOT_DIR}/include"
-    PATHS ${CUDAToolkit_INCLUDE_DIRS})
-  if(SEQWEAVE_NCCL_INCLUDE_DIR)
-    set(seqweave_with_nccl ON)
-  else()
-    message(WARNING "nccl.h was not found, so this build cannot exchange GPU tensors. "
-      "Set SEQWEAVE_NCCL_INCLUDE_DIR.")
-  endif()
+  message(WARNING "nccl.h was not found, so in this build a mesh made from MPI cannot exchange GPU "
+    "tensors. Set SEQWEAVE_NCCL_INCLUDE_DIR.")
 endif()

@@ -1,14 +1,15 @@
 target_sources(seqweave PRIVATE agreement.cpp c10d/process_group_transport.cpp communicator.cpp)
 
-if(SEQWEAVE_MPI)
-  target_sources(seqweave PRIVATE mpi/mpi_transport.cpp)
+if(NOT SEQWEAVE_MPI)
+  return()
 endif()
 
+find_package(Threads REQUIRED)
+target_sources(seqweave PRIVATE mpi/mpi_transport.cpp nccl/channel.cpp nccl/supervisor.cpp)
+target_link_libraries(seqweave PRIVATE ${CMAKE_THREAD_LIBS_INIT} ${CMAKE_DL_LIBS})
 if(seqweave_with_nccl)
-  target_sources(seqweave PRIVATE nccl/nccl_channel.cpp)
-  set_source_files_properties(nccl/nccl_channel.cpp TARGET_DIRECTORY seqweave PROPERTIES
-    COMPILE_DEFINITIONS "USE_DISTRIBUTED;USE_C10D_NCCL")
+  target_sources(seqweave PRIVATE nccl/api.cpp)
   target_include_directories(seqweave SYSTEM BEFORE PRIVATE "${SEQWEAVE_NCCL_INCLUDE_DIR}")
 else()
-  target_sources(seqweave PRIVATE nccl/no_nccl.cpp)
+  target_sources(seqweave PRIVATE nccl/no_api.cpp)
 endif()

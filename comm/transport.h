@@ -3,11 +3,11 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "seqweave/communicator.h"
@@ -25,7 +25,27 @@ struct Message {
 struct Messages {
   std::vector<Message> sends;
   std::vector<Message> receives;
+  /// Set alike on all ranks for a layer's messages. Each peer is then in this rank's Ulysses group,
+  /// which is that many consecutive ranks, or has the same place in another.
+  int ulysses_size = 0;
+
+  [[nodiscard]] bool empty() const { return sends.empty() && receives.empty(); }
+  /// For errors. There must be a message.
+  [[nodiscard]] std::string name() const {
+    return std::string("the transfer of ") + (receives.empty() ? sends : receives).front().content;
+  }
 };
+
+/// One side of an all-to-all of flat tensors.
+inline std::vector<Message> to_each_rank(const at::Tensor& tensor, at::IntArrayRef counts) {
+  std::vector<Message> messages;
+  int peer = 0;
+  for (const at::Tensor& part : tensor.split_with_sizes(counts)) {
+    if (part.numel() > 0) messages.push_back({peer, part, "an all_to_all"});
+    ++peer;
+  }
+  return messages;
+}
 
 /// Messages in flight. Their tensors must be kept until `wait` has been called on the stream that
 /// started them.
@@ -66,9 +86,5 @@ class Transport {
   /// Runs before each agreement, to report a failed backward pass that other ranks still wait for.
   std::function<void()> catch_up;
 };
-
-/// Connects NCCL between the ranks of `host`, which it uses only during this call.
-std::unique_ptr<DataChannel> connect_nccl(Transport& host, c10::Device device,
-                                          std::chrono::milliseconds timeout);
 
 }  // namespace seqweave::detail

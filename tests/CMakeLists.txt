@@ -31,6 +31,7 @@ add_executable(mpi_tests
   mpi/local_test.cpp
   mpi/main.cpp
   mpi/memory_test.cpp
+  mpi/nccl_channel_test.cpp
   mpi/operand_test.cpp
   mpi/overlap_test.cpp
   mpi/planner_test.cpp
@@ -47,7 +48,8 @@ if(seqweave_with_cuda)
   target_sources(mpi_tests PRIVATE mpi/graph_test.cpp mpi/per_token_test.cpp)
   target_link_libraries(mpi_tests PRIVATE CUDA::cudart)
 endif()
-if(seqweave_with_nccl)
+if(seqweave_with_nccl AND LibTorch_HAS_NCCL
+    AND EXISTS "${LibTorch_ROOT_DIR}/include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp")
   set_property(SOURCE mpi/process_group_test.cpp PROPERTY COMPILE_DEFINITIONS USE_DISTRIBUTED USE_C10D_NCCL)
   target_include_directories(mpi_tests SYSTEM BEFORE PRIVATE "${SEQWEAVE_NCCL_INCLUDE_DIR}")
 endif()
@@ -59,6 +61,14 @@ foreach(driver decoder_logits faulty_job long_run)
 endforeach()
 add_executable(step_peak drivers/step_peak.cpp)
 target_link_libraries(step_peak PRIVATE seqweave_commands)
+if(seqweave_with_nccl)
+  add_executable(library_caller drivers/library_caller.cpp)
+  target_link_libraries(library_caller PRIVATE seqweave seqweave_internal CUDA::cudart)
+  add_library(stopping_nccl MODULE drivers/stopping_nccl.cpp)
+  target_include_directories(stopping_nccl SYSTEM PRIVATE
+    "${SEQWEAVE_NCCL_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(stopping_nccl PRIVATE seqweave_internal ${CMAKE_DL_LIBS})
+endif()
 
 set(SEQWEAVE_TEST_RANKS "1;2;3;4" CACHE STRING "The rank counts that the MPI tests run with")
 foreach(ranks IN LISTS SEQWEAVE_TEST_RANKS)

@@ -1,11 +1,11 @@
 #include <cuda_bf16.h>
 
 #include "benchmarks/simulated_link/kernels.h"
+#include "support/transfer_blocks.h"
 
 namespace seqweave::simulated {
 namespace {
 
-constexpr int kLinkBlocks = 8;
 constexpr int kLinkThreads = 1024;
 /// More than half of a multiprocessor's, so that each block takes one of its own.
 constexpr int kLinkSharedBytes = 120 << 10;
@@ -19,7 +19,7 @@ __device__ uint64_t nanoseconds() {
 __global__ __launch_bounds__(kLinkThreads) void link_kernel(const __grid_constant__ Copies copies,
                                                             uint64_t duration) {
   constexpr int kInFlight = 8;
-  constexpr int kStride = kLinkBlocks * kLinkThreads;
+  constexpr int kStride = kTransferBlocks * kLinkThreads;
   const uint64_t start = nanoseconds();
   for (int n = 0; n < copies.count; ++n) {
     const auto* from = static_cast<const uint4*>(copies.at[n].from);
@@ -74,8 +74,8 @@ cudaError_t occupy_link(const Copies& copies, double seconds, cudaStream_t strea
   int has_clusters = 0;
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&has_clusters, cudaDevAttrClusterLaunch, device);
-  const cudaLaunchConfig_t config{kLinkBlocks, kLinkThreads, kLinkSharedBytes,
-                                  stream,      &cluster,     has_clusters != 0};
+  const cudaLaunchConfig_t config{kTransferBlocks, kLinkThreads, kLinkSharedBytes,
+                                  stream,          &cluster,     has_clusters != 0};
   return cudaLaunchKernelEx(&config, link_kernel, copies, static_cast<uint64_t>(seconds * 1e9));
 }
 

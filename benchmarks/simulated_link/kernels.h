@@ -19,7 +19,8 @@ struct Copies {
   int count;
 };
 
-/// Makes the copies on 8 multiprocessors, and holds those until the time is up, as NCCL would.
+/// Makes the copies on as many multiprocessors as NCCL may take, and holds those until the time is
+/// up.
 cudaError_t occupy_link(const Copies& copies, double seconds, cudaStream_t stream);
 
 /// Some heads of some consecutive tokens of a bfloat16 tensor with one sample.

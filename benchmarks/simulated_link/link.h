@@ -45,8 +45,7 @@ class Link final : public detail::Transport, detail::DataChannel {
   int size_;
   double bytes_per_second_;
   Peers peers_;
-  // Of ordinary priority, as in a process group that a caller has made.
-  c10::cuda::CUDAStream stream_ = c10::cuda::getStreamFromPool();
+  c10::cuda::CUDAStream stream_ = c10::cuda::getStreamFromPool(/*isHighPriority=*/true);
   std::map<std::pair<std::string, int>, int> received_;
   std::map<std::tuple<std::string, int, int>, at::Tensor> sources_;
 };

@@ -47,7 +47,7 @@ void name_failure(std::string_view operation, const Call& call) {
 class GroupedTransfer final : public Transfer {
  public:
   GroupedTransfer(c10d::Backend& backend, const Messages& messages) {
-    if (messages.sends.empty() && messages.receives.empty()) return;
+    if (messages.empty()) return;
     backend.startCoalescing();
     for (const Message& message : messages.sends) {
       std::vector<at::Tensor> tensors{borrowed(message.tensor)};
@@ -83,9 +83,8 @@ class GroupedTransfer final : public Transfer {
 class HostTransfer final : public Transfer {
  public:
   HostTransfer(c10d::Backend& backend, const Messages& messages) {
-    if (messages.sends.empty() && messages.receives.empty()) return;
-    const auto& named = messages.receives.empty() ? messages.sends : messages.receives;
-    operation_ = fmt::format("the transfer of {}", named.front().content);
+    if (messages.empty()) return;
+    operation_ = messages.name();
     std::map<int, int> received;
     std::map<int, int> sent;
     for (const Message& message : messages.receives) {

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "comm/nccl/channel.h"
+#include "comm/operation.h"
 #include "comm/stepwise_gather.h"
 #include "comm/transport.h"
 #include "support/check.h"
@@ -68,8 +72,9 @@ MPI_Request* add(Requests& requests) {
   return &requests.emplace_back(MPI_REQUEST_NULL);
 }
 
-/// MPI itself does not notice a rank that has stopped.
-bool complete_in_time(Requests& requests, double seconds, const char* operation) {
+/// MPI itself does not notice a rank that has stopped. A failure of NCCL ends the wait early.
+bool complete_in_time(Requests& requests, double seconds, const char* operation,
+                      const nccl::Supervisor* supervisor = nullptr) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
   for (;;) {
     int done = 0;
@@ -78,6 +83,7 @@ bool complete_in_time(Requests& requests, double seconds, const char* operation)
         operation);
     if (done != 0) return true;
     if (std::chrono::steady_clock::now() > deadline) return false;
+    if (supervisor != nullptr && supervisor->has_failed()) return false;
     std::this_thread::yield();
   }
 }
@@ -144,8 +150,8 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
     require(device == options_.device, "the tensors are on {}, but the mesh was made for {}",
             device.str(), options_.device.str());
     if (!nccl_) {
-      nccl_ = detail::connect_nccl(*this, device,
-                                   std::chrono::ceil<std::chrono::milliseconds>(timeout()));
+      nccl_ = nccl::connect(
+          *this, {.group = options_.name, .device = device, .supervisor = options_.supervisor});
     }
     return *nccl_;
   }
@@ -172,14 +178,8 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
 
   void all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_counts,
                   at::IntArrayRef input_counts) override {
-    const auto by_peer = [&](const at::Tensor& tensor, at::IntArrayRef counts) {
-      std::vector<detail::Message> messages;
-      for (const at::Tensor& part : tensor.split_with_sizes(counts)) {
-        messages.push_back({static_cast<int>(messages.size()), part, "an all_to_all"});
-      }
-      return messages;
-    };
-    start({.sends = by_peer(input, input_counts), .receives = by_peer(output, output_counts)})
+    start({.sends = detail::to_each_rank(input, input_counts),
+           .receives = detail::to_each_rank(output, output_counts)})
         ->wait();
   }
 
@@ -193,9 +193,7 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
 
     void wait() override {
       if (requests_.empty()) return;
-      const auto& named = messages_->receives.empty() ? messages_->sends : messages_->receives;
-      transport_.finish(fmt::format("the transfer of {}", named.front().content).c_str(), requests_,
-                        messages_);
+      transport_.finish(messages_->name().c_str(), requests_, messages_);
       requests_.clear();
     }
 
@@ -222,11 +220,8 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
     return std::make_unique<PostedMessages>(*this, messages);
   }
 
-  [[nodiscard]] std::chrono::duration<double> timeout() const {
-    return std::chrono::duration<double>(options_.timeout_seconds);
-  }
-
   void check_usable(const char* operation) const {
+    if (options_.supervisor) options_.supervisor->raise_if_failed();
     require(!timed_out_, "the {} group cannot be used after a timeout", options_.name);
     require(mpi_is_running(), "{} was called after MPI_Finalize", operation);
   }
@@ -240,14 +235,18 @@ class MpiTransport final : public detail::Transport, detail::DataChannel {
   }
 
   void finish(const char* operation, Requests& requests, std::shared_ptr<void> buffers) {
-    if (complete_in_time(requests, options_.timeout_seconds, operation)) return;
+    if (complete_in_time(requests, options_.timeout_seconds, operation,
+                         options_.supervisor.get())) {
+      return;
+    }
     // Collectives cannot be cancelled, so MPI may write to the buffers at any later time.
     timed_out_ = true;
     static_cast<void>(new std::shared_ptr<void>(std::move(buffers)));
-    fail(
-        "rank {} of the {} group waited {} s for the others in {}; one of them has stopped, or "
-        "makes other calls (timeout_seconds sets the wait)",
-        rank_, options_.name, options_.timeout_seconds, operation);
+    const std::string error =
+        Operation{options_.name, rank_, operation}.timed_out(options_.timeout_seconds);
+    // A transfer may be waiting for the same rank.
+    if (options_.supervisor) options_.supervisor->give_up(error);
+    throw Error(error);
   }
 
   MpiGroupOptions options_;

@@ -2,16 +2,23 @@
 
 #include <mpi.h>
 
+#include <memory>
 #include <string>
 
 #include "seqweave/communicator.h"
 
 namespace seqweave::comm {
 
+namespace nccl {
+class Supervisor;
+}
+
 struct MpiGroupOptions {
   std::string name;  ///< For messages: "sequence", say.
   c10::Device device;
   double timeout_seconds;
+  /// Needed with a GPU. The groups of a mesh share one.
+  std::shared_ptr<nccl::Supervisor> supervisor{};
 };
 
 /// Throws unless MPI is running, with a thread level that suffices for the device.

@@ -83,7 +83,7 @@ void watch() {
   }
 }
 
-/// PyTorch's NCCL watchdog ends a process by throwing from a thread of its own.
+/// The library's NCCL watchdog ends a process by throwing from a thread of its own.
 [[noreturn]] void on_terminate() {
   const std::exception_ptr error = std::current_exception();
   if (!error) std::abort();

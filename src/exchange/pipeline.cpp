@@ -4,8 +4,10 @@
 
 namespace seqweave::detail {
 
-Pipeline::Pipeline(const Communicator& group, c10::Device device)
-    : device_(device), channel_(group.transport().channel(device)) {}
+Pipeline::Pipeline(const Communicator& group, c10::Device device, int ulysses_size)
+    : device_(device), channel_(group.transport().channel(device)) {
+  queued_.ulysses_size = ulysses_size;
+}
 
 void Pipeline::send(const Message& message) {
   if (message.tensor.numel() > 0) queued_.sends.push_back(message);
@@ -22,16 +24,15 @@ void Pipeline::then(std::function<void()> action) {
 void Pipeline::stage(const Work& work) {
   const std::unique_ptr<Transfer> transfer = channel_.start(queued_);
   std::function<void()> await_transfer;
-  if (!queued_.sends.empty() || !queued_.receives.empty()) {
-    await_transfer = [&] { transfer->wait(); };
-  }
+  if (!queued_.empty()) await_transfer = [&] { transfer->wait(); };
   try {
     if (work && !failure_) work(await_transfer);
   } catch (...) {
     fail(HeldException::current());
   }
   transfer->wait();
-  queued_ = {};
+  queued_.sends.clear();
+  queued_.receives.clear();
   for (const auto& action : std::exchange(on_arrival_, {})) action();
 }
 

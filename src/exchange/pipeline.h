@@ -15,7 +15,8 @@ class Pipeline {
   /// `await_transfer` is as in `StepContext`.
   using Work = std::function<void(const std::function<void()>& await_transfer)>;
 
-  Pipeline(const Communicator& group, c10::Device device);
+  /// `ulysses_size` is as in `Messages`.
+  Pipeline(const Communicator& group, c10::Device device, int ulysses_size = 0);
 
   [[nodiscard]] c10::Device device() const { return device_; }
 

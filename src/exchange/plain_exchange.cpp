@@ -29,7 +29,8 @@ struct Exchanges {
 
 Tensors exchange_all(const Call& call, Direction direction, const std::vector<Operand>& operands,
                      const Tensors& tensors, const char* content) {
-  Pipeline pipeline(call.group, tensors.front().device());
+  Pipeline pipeline(call.group, tensors.front().device(),
+                    static_cast<int>(call.schedule.peers.size()));
   HeadExchange exchange(call.schedule, pipeline, operands, content);
   Tensors results;
   if (direction == Direction::kToHeads) {

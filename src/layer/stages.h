@@ -34,7 +34,7 @@ class Stages {
       : setup_(setup),
         spec_(attention::with_options(setup.spec, options)),
         schedule_(setup.call.schedule),
-        pipeline_(setup.call.group, spec_.device) {}
+        pipeline_(setup.call.group, spec_.device, static_cast<int>(schedule_.peers.size())) {}
 
   [[nodiscard]] const Chunk& chunk(size_t index) const { return schedule_.own().chunks[index]; }
 

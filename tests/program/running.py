@@ -80,6 +80,10 @@ class Running:
         wait_until(lambda: len(self.lines) >= count or self.launcher.poll() is not None, "output")
         assert len(self.lines) >= count, self.stderr
 
+    def wait_for_line(self, line):
+        wait_until(lambda: line in self.lines or self.launcher.poll() is not None, repr(line))
+        assert line in self.lines, self.stderr
+
     def wait_for_message(self, text, count):
         wait_until(lambda: self.stderr.count(text) >= count, repr(text))
 

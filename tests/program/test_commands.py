@@ -136,15 +136,6 @@ def test_doctor_tests_an_all_to_all_under_mpirun():
     assert result["all_to_all"]["transport"] == ("NCCL" if result["gpus"] else "MPI")
 
 
-def test_a_group_connects_with_more_ranks_than_pytorch_gives_one_nccl_id(monkeypatch):
-    [machine] = records(run(PROGRAM, "doctor", "--json", "--set", "train.seq_len=16"))
-    if not machine["gpus"]:
-        pytest.skip("needs a GPU")
-    monkeypatch.setenv("TORCH_NCCL_RANKS_PER_ROOT", "2")
-    [result] = records(seqweave("doctor", "default.json", ranks=4))
-    assert result["all_to_all"]["ranks"] == 4
-
-
 def test_doctor_fails_for_a_mesh_that_cannot_run_and_still_tests_the_ranks():
     [result] = records(seqweave("doctor", "default.json", {"ring_size": 8}, ranks=2, status=1))
     [problem] = result["problems"]

@@ -12,6 +12,7 @@
 #include "attention/layout/layout_state.h"
 #include "attention/layout/strategy.h"
 #include "support/check.h"
+#include "support/transfer_blocks.h"
 
 namespace seqweave::attention {
 namespace {
@@ -35,16 +36,14 @@ std::shared_ptr<const DevicePlan> plan(const KernelCall& call, Pass pass, int ow
 /// The streams for a call on the current device.
 sm90::Streams streams(const Problem& problem) {
   if (!problem.context.await_transfer) return {.main = KernelCall::stream()};
-  // NCCL takes about one for each peer or network port. They are lost only while it runs.
-  constexpr int kForTransfer = 16;
-  // A MIG slice may have no more than that.
+  // A MIG slice may have no more multiprocessors than a transfer takes.
   const int half = device_attribute(problem.q.device(), cudaDevAttrMultiProcessorCount) / 2;
   thread_local std::map<c10::DeviceIndex, c10::cuda::CUDAStream> late_streams;
   const c10::DeviceIndex device = problem.q.device().index();
   if (!late_streams.contains(device)) late_streams.emplace(device, c10::cuda::getStreamFromPool());
   const sm90::Streams both{.main = KernelCall::stream(),
                            .late = late_streams.at(device),
-                           .late_multiprocessors = std::min(kForTransfer, half)};
+                           .late_multiprocessors = std::min(kTransferBlocks, half)};
   const c10::cuda::CUDAStreamGuard late(late_streams.at(device));
   problem.context.await_transfer();
   return both;
