@@ -25,6 +25,7 @@
 #include "src/mesh/mesh_state.h"
 #include "support/check.h"
 #include "support/hash.h"
+#include "support/transfer_blocks.h"
 
 namespace seqweave::python {
 namespace {
@@ -211,6 +212,7 @@ void bind_attention(torch::Library& library) {
 void bind_communicator(torch::Library& library) {
   using Self = Held<Communicator>;
   library.class_<Holder<Communicator>>("_Communicator")
+      .def_static("transfer_blocks", [] { return int64_t{kTransferBlocks}; })
       .def_static("alone", [] { return hold(Communicator()); })
       .def_static(
           "over",

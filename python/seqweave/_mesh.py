@@ -77,21 +77,26 @@ class Mesh:
         # An axis of size 1 still gets a group, as `None` means all ranks to torch.distributed.
         alone = _group_of_this_rank(timeout) if 1 in shape else None
 
-        # A group costs NCCL buffers, so axes with the same ranks share one.
+        # A group costs NCCL buffers, so axes with the same ranks and options share one.
         @functools.cache
-        def split(groups: tuple[tuple[int, ...], ...]) -> ProcessGroup:
+        def split(groups: tuple[tuple[int, ...], ...], options: Any) -> ProcessGroup:
             if alone is not None and len(groups[0]) == 1:
                 return alone
             own: ProcessGroup = dist.new_subgroups_by_enumeration(
-                [list(group) for group in groups], timeout=timeout
+                [list(group) for group in groups], timeout=timeout, pg_options=options
             )[0]
             return own
 
-        def along(*axes: int) -> ProcessGroup:
+        def along(*axes: int, options: Any = None) -> ProcessGroup:
             rows = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
-            return split(tuple(map(tuple, rows.flatten(0, -2).tolist())))
+            return split(tuple(map(tuple, rows.flatten(0, -2).tolist())), options)
 
-        mesh = cls(along(1), model_group=along(2), data_group=along(0), replica_group=along(0, 1))
+        mesh = cls(
+            along(1, options=_options_beside_kernels(world, timeout)),
+            model_group=along(2),
+            data_group=along(0),
+            replica_group=along(0, 1),
+        )
         mesh._set_ring(ring_size, is_fixed=bool(ring_is_fixed))
         return mesh
 
@@ -184,6 +189,22 @@ def _group_of_this_rank(timeout: datetime.timedelta) -> ProcessGroup | None:
         return None
     own: ProcessGroup = dist.new_group([dist.get_rank()], timeout, use_local_synchronization=True)
     return own
+
+
+def _options_beside_kernels(like: ProcessGroup, timeout: datetime.timedelta) -> Any:
+    """Has NCCL start ahead of a kernel's blocks, and keep to the multiprocessors left for it.
+
+    `None` for any other backend.
+    """
+    gpu = torch.device("cuda")
+    nccl: Any = getattr(dist, "ProcessGroupNCCL", ())
+    if gpu not in like._device_types or not isinstance(like._get_backend(gpu), nccl):
+        return None
+    options = nccl.Options()
+    options._timeout = timeout
+    options.is_high_priority_stream = True
+    options.config.max_ctas = classes._Communicator.transfer_blocks()
+    return options
 
 
 def _place_in(group: ProcessGroup | None) -> tuple[int, int]:

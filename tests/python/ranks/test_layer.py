@@ -166,6 +166,18 @@ def test_an_axis_of_size_one_costs_one_group_however_many_ranks_there_are(device
     check(DistributedAttention(attention, mesh=mesh), plain_attention, tensors, lambda x: x)
 
 
+def test_on_nccl_only_the_sequence_group_has_priority_and_a_cap(grid, device):
+    if device.type != "cuda":
+        pytest.skip("needs NCCL")
+    mesh = grid(sequence=dist.get_world_size())
+    sequence, replicas = (
+        group._get_backend(device).options for group in (mesh.sequence_group, mesh.replica_group)
+    )
+    assert (sequence.is_high_priority_stream, sequence.config.max_ctas) == (True, 16)
+    assert not replicas.is_high_priority_stream
+    assert replicas.config.max_ctas != 16
+
+
 def test_ranks_with_different_configs_make_no_mesh():
     config = seqweave.Config.from_dict({"sequence_parallel_size": 1 if dist.get_rank() else 2})
     with pytest.raises(RuntimeError, match="disagree on the data, sequence and model sizes"):
