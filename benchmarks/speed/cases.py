@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -201,6 +202,10 @@ def sees_prefix(query: Tensor, key: Tensor) -> Tensor:
     return (key <= query) & ((key < PROMPT) | is_own_answer)
 
 
+def sees_frames(query: Tensor, key: Tensor) -> Tensor:
+    return key // FRAME <= query // FRAME
+
+
 def sees_diffused(query: Tensor, key: Tensor) -> Tensor:
     row, column = query % CLEAN // DIFFUSED, key % CLEAN // DIFFUSED
     return ((row == column) & ((query < CLEAN) == (key < CLEAN))) | (
@@ -221,12 +226,12 @@ CASES += [
     Case("spans, shared prefix", spans=shared_prefix, sees=sees_prefix),
     Case(
         "spans, block-causal",
-        spans=lambda: seqweave.masks.block_causal(32 * K, FRAME, "cuda"),
-        sees=lambda query, key: key // FRAME <= query // FRAME,
+        spans=partial(seqweave.masks.block_causal, 32 * K, FRAME, "cuda"),
+        sees=sees_frames,
     ),
     Case(
         "spans, block diffusion",
-        spans=lambda: seqweave.masks.block_diffusion(CLEAN, DIFFUSED, "cuda"),
+        spans=partial(seqweave.masks.block_diffusion, CLEAN, DIFFUSED, "cuda"),
         sees=sees_diffused,
     ),
 ]

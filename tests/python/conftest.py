@@ -8,6 +8,9 @@ import torch
 # Before any test module imports it.
 pytest.register_assert_rewrite("reference")
 
+# cuDNN would round the convolutions of vision towers to TF32, far beyond the tests' tolerance.
+torch.backends.cudnn.allow_tf32 = False
+
 
 @pytest.fixture(scope="session")
 def device():
