@@ -4,6 +4,7 @@
 
 #include "attention/kernels/per_token/chunk.h"
 #include "attention/kernels/sm80/portable.h"
+#include "attention/kernels/workspace_cursor.h"
 
 namespace seqweave::kernels::per_token {
 namespace {
@@ -22,26 +23,6 @@ constexpr int kForwardListCost = 1;
 constexpr int kBackwardListCost = 2;
 
 static_assert(kLeastPartials >= kMaxTokenPartials);
-
-/// Hands out consecutive parts of a workspace. A null one serves to find the size.
-class Workspace {
- public:
-  explicit Workspace(void* memory) : memory_(static_cast<char*>(memory)) {}
-
-  template <class Value>
-  Value* take(int64_t count) {
-    constexpr size_t kAlignment = 256;
-    char* first = memory_ == nullptr ? nullptr : memory_ + bytes_;
-    bytes_ += (count * sizeof(Value) + kAlignment - 1) / kAlignment * kAlignment;
-    return reinterpret_cast<Value*>(first);
-  }
-
-  [[nodiscard]] size_t bytes() const { return bytes_; }
-
- private:
-  char* memory_;
-  size_t bytes_ = 0;
-};
 
 /// The size of equal pieces of at most `most`.
 int even_piece(int count, int most) {
@@ -85,7 +66,7 @@ Chunk first_chunk(const Call& call, bool is_backward, bool fixes_order) {
 }
 
 /// Gives a chunk the memory of its lists, but for the counts.
-void place_lists(Chunk& chunk, bool fixes_order, Workspace& workspace) {
+void place_lists(Chunk& chunk, bool fixes_order, WorkspaceCursor& workspace) {
   const int choices = chunk.num_choices();
   const int64_t steps = choices / chunk.step_entries() + std::min(chunk.num_lists(), choices);
   chunk.lists = workspace.take<List>(chunk.num_lists());
@@ -112,14 +93,14 @@ struct Scratch {
     // An output or a dq does not depend on the other rows of its step.
     const bool fixes_order = is_backward && params.deterministic;
     Chunk& chunk = chunks.first = first_chunk(call, is_backward, fixes_order);
-    Workspace of_one(nullptr);
+    WorkspaceCursor of_one(nullptr);
     place_lists(chunk, fixes_order, of_one);
     chunks.list_bytes = static_cast<int64_t>(of_one.bytes());
     const int64_t counts = int64_t{chunk.num_lists()} * kCountStride;
     const size_t fitting = kBatchBytes / (of_one.bytes() + counts * sizeof(int));
     chunks.batch = even_piece(chunks.count(params), static_cast<int>(fitting));
 
-    Workspace workspace(memory);
+    WorkspaceCursor workspace(memory);
     chunk.counts = workspace.take<int>(chunks.batch * counts);
     if (is_backward) {
       const int64_t keys = int64_t{chunk.groups.size()} * params.mask.keys.count;
