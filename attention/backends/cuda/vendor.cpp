@@ -1,5 +1,5 @@
 // cuDNN and FlashAttention, through ATen.
-#include <ATen/native/transformers/cuda/sdp_utils.h>
+#include <ATen/native/transformers/sdp_utils_cpp.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
@@ -15,6 +15,12 @@
 #include "attention/spec/derived.h"
 #include "attention/spec/option_table.h"
 #include "support/check.h"
+
+// Every PyTorch exports these, but 2.6 does not install their header.
+namespace sdp {
+bool can_use_cudnn_attention(const sdp_params& params, bool debug);
+bool can_use_flash_attention(const sdp_params& params, bool debug);
+}  // namespace sdp
 
 namespace seqweave::attention {
 namespace {
