@@ -7,9 +7,7 @@
 #include "attention/kernels/sm90/feed.cuh"
 #include "attention/kernels/sm90/room.h"
 #include "attention/kernels/sm90/scratch.cuh"
-
-#define SEQWEAVE_TRY(...) \
-  if (const cudaError_t status = (__VA_ARGS__); status != cudaSuccess) return status
+#include "attention/kernels/status.h"
 
 namespace seqweave::kernels::sm90 {
 
