@@ -1,4 +1,5 @@
-target_sources(seqweave PRIVATE agreement.cpp c10d/process_group_transport.cpp communicator.cpp)
+target_sources(seqweave PRIVATE
+  agreement.cpp c10d/message_router.cpp c10d/process_group_transport.cpp communicator.cpp)
 
 if(NOT SEQWEAVE_MPI)
   return()

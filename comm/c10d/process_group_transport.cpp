@@ -2,7 +2,6 @@
 #include "comm/c10d/process_group_transport.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -15,6 +14,7 @@
 #include <vector>
 
 #include "comm/c10d/c10d_transfer.h"
+#include "comm/c10d/message_router.h"
 #include "comm/stepwise_gather.h"
 #include "comm/transport.h"
 #include "support/check.h"
@@ -22,25 +22,9 @@
 namespace seqweave {
 namespace {
 
-using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
-
-enum class Ownership { kShared, kBorrowed };
-
-class GroupHandle {
- public:
-  GroupHandle(const Group& group, Ownership ownership)
-      : group_(group), kept_(ownership == Ownership::kShared ? group : Group()) {}
-
-  [[nodiscard]] Group lock() const {
-    Group group = group_.lock();
-    require(group.defined(), "the process group has been destroyed");
-    return group;
-  }
-
- private:
-  c10::weak_intrusive_ptr<c10d::ProcessGroup> group_;
-  Group kept_;
-};
+using comm::Group;
+using comm::GroupHandle;
+using comm::Ownership;
 
 /// Gloo moves only some types.
 at::Tensor as_bytes(const at::Tensor& flat) {
@@ -70,7 +54,8 @@ void finish(const char* operation, const c10::intrusive_ptr<c10d::Work>& work) {
 
 class GroupChannel final : public detail::DataChannel {
  public:
-  GroupChannel(GroupHandle group, c10::Device device) : group_(std::move(group)), device_(device) {}
+  GroupChannel(const comm::MessageGroups& groups, c10::Device device)
+      : group_(groups.whole), router_(groups, device) {}
 
   void all_reduce_sum(const at::Tensor& tensor) override {
     std::vector<at::Tensor> tensors{tensor};
@@ -97,26 +82,19 @@ class GroupChannel final : public detail::DataChannel {
   }
 
   std::unique_ptr<detail::Transfer> start(const detail::Messages& messages) override {
-    const c10::intrusive_ptr<c10d::Backend> backend = group_.lock()->getBackend(device_.type());
-    if (device_.is_cpu() || backend->getBackendName() == "gloo") {
-      return std::make_unique<detail::HostTransfer>(*backend, messages);
-    }
-    // NCCL connects in a group's first operation, which all ranks must join.
-    if (!std::exchange(is_connected_, true)) all_reduce_sum(at::zeros({1}, device_));
-    return std::make_unique<detail::GroupedTransfer>(*backend, messages);
+    return router_.start(messages);
   }
 
  private:
   GroupHandle group_;
-  c10::Device device_;
-  bool is_connected_ = false;
+  comm::MessageRouter router_;
 };
 
 /// CPU tensors through a group that has only a GPU backend.
 class StagedChannel final : public detail::DataChannel {
  public:
-  StagedChannel(GroupHandle group, c10::Device device)
-      : device_(device), channel_(std::move(group), device) {}
+  StagedChannel(const comm::MessageGroups& groups, c10::Device device)
+      : device_(device), channel_(groups, device) {}
 
   void all_reduce_sum(const at::Tensor& tensor) override {
     const at::Tensor staged = tensor.to(device_);
@@ -154,9 +132,10 @@ c10::Device device_for_host_values(const Group& group) {
   return c10::impl::VirtualGuardImpl(devices.front().type()).getDevice();
 }
 
-std::unique_ptr<detail::DataChannel> host_channel(const GroupHandle& group, c10::Device device) {
-  if (device.is_cpu()) return std::make_unique<GroupChannel>(group, device);
-  return std::make_unique<StagedChannel>(group, device);
+std::unique_ptr<detail::DataChannel> host_channel(const comm::MessageGroups& groups,
+                                                  c10::Device device) {
+  if (device.is_cpu()) return std::make_unique<GroupChannel>(groups, device);
+  return std::make_unique<StagedChannel>(groups, device);
 }
 
 std::span<std::byte> bytes_of(const at::Tensor& tensor) {
@@ -168,10 +147,10 @@ class GroupTransport final : public detail::Transport {
   GroupTransport(const Group& device, const Group& host, Ownership ownership)
       : rank_(device->getRank()),
         size_(device->getSize()),
-        device_group_(device, ownership),
-        host_group_(host, ownership),
+        device_groups_{.whole = {device, ownership}},
+        host_groups_{.whole = {host, ownership}},
         host_device_(device_for_host_values(host)),
-        host_(host_channel(host_group_, host_device_)) {
+        host_(host_channel(host_groups_, host_device_)) {
     require(host->getRank() == rank_ && host->getSize() == size_,
             "this is rank {} of {} in the process group, but {} of {} in its host group", rank_,
             size_, host->getRank(), host->getSize());
@@ -191,7 +170,15 @@ class GroupTransport final : public detail::Transport {
 
   detail::DataChannel& channel(c10::Device device) override {
     if (device.is_cpu()) return *host_;
-    return on_device_.try_emplace(device, device_group_, device).first->second;
+    return on_device_.try_emplace(device, device_groups_, device).first->second;
+  }
+
+  void lend_ulysses_group(const Group& group) {
+    const GroupHandle handle(group, Ownership::kBorrowed);
+    device_groups_.ulysses.insert_or_assign(group->getSize(), handle);
+    if (device_for_host_values(group).is_cpu()) {
+      host_groups_.ulysses.insert_or_assign(group->getSize(), handle);
+    }
   }
 
  private:
@@ -204,7 +191,7 @@ class GroupTransport final : public detail::Transport {
     sent = sent.to(host_device_);
     at::Tensor received = at::empty({std::ssize(all)}, sent.options());
     std::vector<int64_t> counts(size_, std::ssize(own));
-    const Group group = host_group_.lock();
+    const Group group = host_groups_.whole.lock();
     finish(operation, start_all_to_all(*group, received, sent, counts, counts));
     received = received.cpu();
     std::ranges::copy(bytes_of(received), all.begin());
@@ -212,7 +199,8 @@ class GroupTransport final : public detail::Transport {
 
   void gather_stepwise(std::span<const std::byte> own, std::span<std::byte> all,
                        const char* operation) const {
-    const c10::intrusive_ptr<c10d::Backend> backend = host_group_.lock()->getBackend(c10::kCPU);
+    const c10::intrusive_ptr<c10d::Backend> backend =
+        host_groups_.whole.lock()->getBackend(c10::kCPU);
     const at::Tensor staging = at::empty({std::ssize(all)}, at::kByte);
     comm::gather_stepwise(
         rank_, size_, own, all, bytes_of(staging), [&](const comm::GatherStep& step) {
@@ -231,8 +219,8 @@ class GroupTransport final : public detail::Transport {
 
   int rank_;
   int size_;
-  GroupHandle device_group_;
-  GroupHandle host_group_;
+  comm::MessageGroups device_groups_;
+  comm::MessageGroups host_groups_;
   c10::Device host_device_;
   std::unique_ptr<detail::DataChannel> host_;
   std::unordered_map<c10::Device, GroupChannel> on_device_;
@@ -255,6 +243,10 @@ Communicator Communicator::from_process_group(const Group& group, const Group& h
 
 Communicator comm::borrow_process_group(const Group& group, const Group& host) {
   return communicator_over(group, host, Ownership::kBorrowed);
+}
+
+void comm::lend_ulysses_group(const Communicator& sequence, const Group& group) {
+  dynamic_cast<GroupTransport&>(sequence.transport()).lend_ulysses_group(group);
 }
 
 }  // namespace seqweave

@@ -10,4 +10,9 @@ namespace seqweave::comm {
 Communicator borrow_process_group(const c10::intrusive_ptr<c10d::ProcessGroup>& group,
                                   const c10::intrusive_ptr<c10d::ProcessGroup>& host);
 
+/// From now on, `group` carries the messages within Ulysses groups of its size. It holds this
+/// rank's run of that many consecutive ranks of `sequence`, all of whose ranks must call this.
+void lend_ulysses_group(const Communicator& sequence,
+                        const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+
 }  // namespace seqweave::comm

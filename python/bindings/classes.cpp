@@ -220,6 +220,10 @@ void bind_communicator(torch::Library& library) {
             return hold(comm::borrow_process_group(device.toCustomClass<c10d::ProcessGroup>(),
                                                    host.toCustomClass<c10d::ProcessGroup>()));
           })
+      .def("lend_ulysses_group",
+           [](const Self& self, const c10::IValue& group) {
+             comm::lend_ulysses_group(self->value, group.toCustomClass<c10d::ProcessGroup>());
+           })
       // Throws on all ranks if one has failed or is in another operation. Returns each one's
       // number.
       .def("agree",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from seqweave._config import Config
 from seqweave._groups import communicator, default_group
 from seqweave._native import classes
+
+# For each default group, how many groups there were at the last `_group_of_this_rank`.
+_group_counts: weakref.WeakKeyDictionary[ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 class Mesh:
@@ -75,7 +79,7 @@ class Mesh:
         timeout = datetime.timedelta(seconds=config._native.timeout_seconds())
 
         # An axis of size 1 still gets a group, as `None` means all ranks to torch.distributed.
-        alone = _group_of_this_rank(timeout) if 1 in shape else None
+        alone = _group_of_this_rank(world, timeout) if 1 in shape else None
 
         # A group costs NCCL buffers, so axes with the same ranks and options share one.
         @functools.cache
@@ -87,17 +91,23 @@ class Mesh:
             )[0]
             return own
 
-        def along(*axes: int, options: Any = None) -> ProcessGroup:
+        def along(*axes: int) -> ProcessGroup:
             rows = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
-            return split(tuple(map(tuple, rows.flatten(0, -2).tolist())), options)
+            return split(tuple(map(tuple, rows.flatten(0, -2).tolist())), None)
+
+        def runs_of_sequence(size: int) -> ProcessGroup:
+            rows = grid.movedim(1, -1).reshape(-1, size)
+            return split(tuple(map(tuple, rows.tolist())), _options_beside_kernels(world, timeout))
 
         mesh = cls(
-            along(1, options=_options_beside_kernels(world, timeout)),
+            runs_of_sequence(shape[1]),
             model_group=along(2),
             data_group=along(0),
             replica_group=along(0, 1),
         )
         mesh._set_ring(ring_size, is_fixed=bool(ring_is_fixed))
+        if 1 < ring_size < mesh.sequence_size:
+            mesh._offer_ulysses_group(runs_of_sequence(mesh.sequence_size // ring_size))
         return mesh
 
     @classmethod
@@ -141,13 +151,27 @@ class Mesh:
             part = device_mesh[tuple(name for name in known if name in names)]
             return (part if part.ndim == 1 else part._flatten()).get_group()
 
-        return cls(
+        mesh = cls(
             along(*sequence),
             model_group=along(*model),
             data_group=along(*data),
             replica_group=along(*data, *sequence),
             ring_size=ring_size,
         )
+        if len(sequence) > 1:
+            mesh._offer_ulysses_group(device_mesh.get_group(max(sequence, key=known.index)))
+        return mesh
+
+    def _offer_ulysses_group(self, group: ProcessGroup) -> None:
+        """In a group that spans nodes, NCCL gives the peers within a node few thread blocks."""
+        size = group.size()
+        if self.sequence_group is None or not 1 < size < self.sequence_size:
+            return
+        first = self.sequence_rank // size * size
+        own = dist.get_process_group_ranks(self.sequence_group)[first : first + size]
+        fits = dist.get_process_group_ranks(group) == own
+        if all(self._sequence.agree("making the mesh", int(fits))):
+            self._sequence.lend_ulysses_group(group.boxed())
 
     def _set_ring(self, size: int, *, is_fixed: bool) -> None:
         self._native = self._native.with_ring(size, is_fixed)
@@ -179,14 +203,20 @@ class Mesh:
         )
 
 
-def _group_of_this_rank(timeout: datetime.timedelta) -> ProcessGroup | None:
+def _group_of_this_rank(world: ProcessGroup, timeout: datetime.timedelta) -> ProcessGroup | None:
     """Made in one call, where all ranks would otherwise take part in making each rank's.
 
-    `None` on MPI, which cannot do that. All ranks must call it, since NCCL may split the default
-    group's communicator.
+    `None` where that cannot be done, as on MPI. All ranks must call it, since NCCL may split the
+    default group's communicator.
     """
     if dist.get_backend() == dist.Backend.MPI:
         return None
+    # PyTorch names such a group by this count, which comes round again once groups are destroyed.
+    count = len(dist.distributed_c10d._world.pg_names)
+    is_new = count > _group_counts.get(world, 0)
+    if not all(communicator(world).agree("making the mesh", int(is_new))):
+        return None
+    _group_counts[world] = count
     own: ProcessGroup = dist.new_group([dist.get_rank()], timeout, use_local_synchronization=True)
     return own
 

@@ -166,6 +166,15 @@ def test_an_axis_of_size_one_costs_one_group_however_many_ranks_there_are(device
     check(DistributedAttention(attention, mesh=mesh), plain_attention, tensors, lambda x: x)
 
 
+def test_a_mesh_can_be_made_after_the_groups_of_an_earlier_one_were_destroyed():
+    config = seqweave.Config.from_dict({"sequence_parallel_size": 1})
+    first, _second = (seqweave.Mesh.from_config(config) for _ in range(2))
+    for group in (first.sequence_group, first.data_group):
+        dist.destroy_process_group(group)
+    third = seqweave.Mesh.from_config(config)
+    assert dist.get_process_group_ranks(third.sequence_group) == [dist.get_rank()]
+
+
 def test_on_nccl_only_the_sequence_group_has_priority_and_a_cap(grid, device):
     if device.type != "cuda":
         pytest.skip("needs NCCL")

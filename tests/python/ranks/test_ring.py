@@ -1,10 +1,12 @@
 """Rings, head chunks and packed documents, against one rank."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 import seqweave
@@ -41,6 +43,34 @@ def test_each_option_gives_the_answer_of_one_rank(device, ring, case, dtype):
     layer = DistributedAttention(attention, mesh=ring, head_chunks=2)
     call = functools.partial(layer, sharding=sharding, **options)
     check(call, plain_with(**options), tensors, sharding.shard)
+
+
+@pytest.mark.parametrize("source", ["config", "device mesh"])
+def test_ulysses_groups_beside_a_ring_have_a_process_group_of_their_own(device, source):
+    if dist.get_world_size() != 4:
+        pytest.skip("it needs 4 ranks")
+    offer = seqweave.Mesh._offer_ulysses_group
+    with mock.patch.object(
+        seqweave.Mesh, "_offer_ulysses_group", autospec=True, side_effect=offer
+    ) as offering:
+        if source == "config":
+            config = seqweave.Config.from_dict({"sequence_parallel_size": 4, "ring_size": 2})
+            mesh = seqweave.Mesh.from_config(config)
+        else:
+            ranks = init_device_mesh(device.type, (2, 2), mesh_dim_names=("nodes", "gpus"))
+            mesh = seqweave.Mesh.from_device_mesh(ranks, sequence=("nodes", "gpus"), ring_size=2)
+    ulysses = offering.call_args.args[1]
+    first = dist.get_rank() // 2 * 2
+    assert dist.get_process_group_ranks(ulysses) == [first, first + 1]
+
+    tensors = random_heads(device, heads=8, kv_heads=4)
+    sharding = sharding_for(mesh, tensors[0])
+    layer = DistributedAttention(attention, mesh=mesh, head_chunks=2)
+    call = functools.partial(layer, sharding=sharding, causal=True)
+    call(*(sharding.shard(x) for x in tensors[:3]))  # Connecting is an operation too.
+    operations = ulysses._get_sequence_number_for_group()
+    check(call, plain_with(causal=True), tensors, sharding.shard)
+    assert ulysses._get_sequence_number_for_group() > operations
 
 
 def contiguous_shard(whole):
