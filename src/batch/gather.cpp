@@ -1,6 +1,9 @@
 // gather_sequence: an all-gather of unequal shards, each straight to its place in the sequence.
+#include <c10/util/accumulate.h>
+
 #include "attention/spec/options.h"
 #include "src/batch/sharding_state.h"
+#include "src/exchange/call.h"
 #include "src/exchange/pipeline.h"
 #include "src/mesh/mesh_state.h"
 #include "support/check.h"
@@ -47,21 +50,38 @@ void swap_shards(const Communicator& group, const std::vector<Runs>& shards, Pos
 /// `shard` has its tokens first.
 at::Tensor join(const Communicator& group, const at::Tensor& shard,
                 const std::vector<Runs>& shards) {
+  std::vector<int64_t> sizes = shard.sizes().vec();
+  sizes.front() = count_tokens(joined(shards));
+  // Every rank holds the whole.
+  const bool checks_memory = detail::is_worth_checking_memory(
+      {.width = 1, .type = shard.scalar_type()}, c10::multiply_integers(sizes), /*ranks=*/1);
+  const auto allocating = [group = group, checks_memory](const std::function<void()>& work) {
+    if (!checks_memory) return work();
+    comm::agree(group, "making room for gather_sequence", [&](comm::Proposal&) { work(); });
+  };
   const auto forward = [&](const at::Tensor& own) {
-    std::vector<int64_t> sizes = own.sizes().vec();
-    sizes.front() = count_tokens(joined(shards));
-    at::Tensor whole = own.new_empty(sizes);
-    const auto for_all = [sent = as_message(own)](int /*peer*/) { return sent; };
+    at::Tensor whole;
+    at::Tensor sent;
+    allocating([&] {
+      whole = own.new_empty(sizes);
+      sent = as_message(own);
+    });
+    const auto for_all = [&](int /*peer*/) { return sent; };
     swap_shards(group, shards, &Pipeline::send, for_all, &Pipeline::receive, whole);
     return whole;
   };
   std::vector<int64_t> copies = shard.sizes().vec();
   copies.insert(copies.begin(), group.size());
   return differentiable(
-      shard, forward, [group = group, shards = shards, copies](const at::Tensor& grad) {
-        const at::Tensor from_each = grad.new_empty(copies);
+      shard, forward, [group = group, shards = shards, copies, allocating](const at::Tensor& grad) {
+        at::Tensor from_each;
+        at::Tensor sent;
+        allocating([&] {
+          from_each = grad.new_empty(copies);
+          sent = as_message(grad);
+        });
         const auto from = [&](int peer) { return from_each[peer]; };
-        swap_shards(group, shards, &Pipeline::receive, from, &Pipeline::send, as_message(grad));
+        swap_shards(group, shards, &Pipeline::receive, from, &Pipeline::send, sent);
         return from_each.sum(0, /*keepdim=*/false, sum_type(grad.scalar_type()))
             .to(grad.scalar_type());
       });
