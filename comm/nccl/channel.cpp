@@ -183,7 +183,13 @@ class Channel final : public detail::DataChannel {
 
   /// NCCL may launch from a thread of its own. An event recorded earlier would precede the data.
   void launch(const Operation& operation, const Team& team, const std::function<void()>& begin) {
-    options_.supervisor->run(operation, begin, [&] { return api_->is_ready(team.handle); });
+    try {
+      options_.supervisor->run(operation, begin, [&] { return api_->is_ready(team.handle); });
+    } catch (const Error&) {
+      // The caller frees its buffers now, and a kernel may write them until it is aborted.
+      api_->record()->block_current_stream();
+      throw;
+    }
   }
 
   /// A captured event cannot be asked about, so the replays of a graph have no deadline.

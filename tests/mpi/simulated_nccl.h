@@ -137,7 +137,8 @@ class SimulatedNccl final : public comm::nccl::Api {
 
   std::shared_ptr<comm::nccl::Event> record() override {
     const std::scoped_lock lock(network_.mutex);
-    require(!is_launching_, "an event was recorded ahead of its launch");
+    require(!is_launching_ || std::current_exception(),
+            "an event was recorded ahead of its launch");
     return std::make_shared<Place>(*this, stream_.size());
   }
 
