@@ -16,10 +16,20 @@ ENDLESS = {"train.seq_len": 64, "train.steps": 10**6}
 
 
 @pytest.fixture(scope="module")
-def timeout():
-    """Sound ranks must not time out while they start, which on a GPU takes longer."""
+def has_gpu():
     [machine] = records(run(PROGRAM, "doctor", "--json", "--set", "train.seq_len=16"))
-    return 20 if machine["gpus"] else 6
+    return bool(machine["gpus"])
+
+
+@pytest.fixture
+def timeout(has_gpu):
+    """Sound ranks must not time out while they start, which on a GPU takes longer."""
+    return 20 if has_gpu else 6
+
+
+@pytest.fixture
+def ranks(has_gpu):
+    return 8 if has_gpu else 2
 
 
 def errors(job):
@@ -56,19 +66,21 @@ def test_ranks_that_see_different_data_under_one_name_say_so(tmp_path):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_killed_rank_ends_the_job(tmp_path, timeout, rank):
+def test_a_killed_rank_ends_the_job(tmp_path, timeout, ranks, rank):
     settings = ENDLESS | {"timeout_seconds": timeout}
-    with Running(words("train", "default.json", settings, ranks=2), tmp_path) as job:
+    with Running(words("train", "default.json", settings, ranks=ranks), tmp_path) as job:
         job.wait_for_lines(2)
         os.kill(job.pid_of(rank), signal.SIGKILL)
         assert job.finish(within=timeout + 10) != 0
         assert re.search(rf"rank {1 - rank}, in the [a-z ]+ of step \d+", job.stderr)
 
 
-@pytest.mark.parametrize(("ranks", "rank"), [(2, 0), (4, 3)])
-def test_a_stopped_rank_ends_the_job(tmp_path, timeout, ranks, rank):
-    settings = ENDLESS | {"timeout_seconds": timeout, "sequence_parallel_size": 2}
-    with Running(words("train", "default.json", settings, ranks=ranks), tmp_path) as job:
+@pytest.mark.parametrize(("replicas", "rank"), [(1, 0), (2, 3)])
+def test_a_stopped_rank_ends_the_job(tmp_path, timeout, ranks, replicas, rank):
+    degree = max(2, ranks // replicas)
+    settings = ENDLESS | {"timeout_seconds": timeout, "sequence_parallel_size": degree}
+    command = words("train", "default.json", settings, ranks=degree * replicas)
+    with Running(command, tmp_path) as job:
         job.wait_for_lines(2)
         os.kill(job.pid_of(rank), signal.SIGSTOP)
         assert job.finish(within=timeout + 10) != 0
@@ -79,19 +91,20 @@ def test_a_stopped_rank_ends_the_job(tmp_path, timeout, ranks, rank):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("runs_out_of_memory", "rank 1, in the backward pass: .*(allocate|out of memory)"),
-        ("hangs_before_backward", "rank 0.* in the backward pass"),
+        ("runs_out_of_memory", "{faulty}, in the backward pass: .*(allocate|out of memory)"),
+        ("hangs_before_backward", "{sound}.* in the backward pass"),
         ("skips_backward", "backward"),
-        ("misses_a_sum", "rank 0.* in summing the loss"),
-        ("misses_a_barrier", r"rank 0 waited \d+ s in a barrier with no timeout"),
-        ("never_ends", r"rank 0 waited \d+ s in ending MPI"),
+        ("misses_a_sum", "{sound}.* in summing the loss"),
+        ("misses_a_barrier", r"{sound} waited \d+ s in a barrier with no timeout"),
+        ("never_ends", r"{sound} waited \d+ s in ending MPI"),
     ],
 )
-def test_a_rank_that_goes_wrong_ends_the_job(tmp_path, timeout, fault, message):
+def test_a_rank_that_goes_wrong_ends_the_job(tmp_path, timeout, ranks, fault, message):
     config = tmp_path / "job.json"
-    settings = {"sequence_parallel_size": 2, "timeout_seconds": timeout, "train": {"seq_len": 32}}
-    config.write_text(json.dumps(settings))
-    with Running([MPIRUN, "-n", 2, DRIVERS / "faulty_job", config, fault], tmp_path) as job:
+    settings = {"sequence_parallel_size": ranks, "timeout_seconds": timeout}
+    config.write_text(json.dumps(settings | {"train": {"seq_len": 32}}))
+    message = message.format(faulty=f"rank {ranks - 1}", sound=f"rank [0-{ranks - 2}]")
+    with Running([MPIRUN, "-n", ranks, DRIVERS / "faulty_job", config, fault], tmp_path) as job:
         job.wait_for_lines(1)
         assert job.finish(within=timeout + 10) != 0
         assert re.search(message, errors(job)[0])

@@ -36,9 +36,9 @@ def config(tmp_path_factory):
     return path
 
 
-def errors_after_a_stop(command, function, call, folder):
+def errors_after_a_stop(command, function, call, folder, sound_ranks=1):
     stopping = [f"LD_PRELOAD={STOPPING_NCCL}", f"STOP_IN={function}", f"STOP_AT_CALL={call}"]
-    ranks = ["-n", 1, *command, ":", "-n", 1, "env", *stopping, *command]
+    ranks = ["-n", sound_ranks, *command, ":", "-n", 1, "env", *stopping, *command]
     with Running([MPIRUN, *ranks], folder) as job:
         job.wait_for_line("fault")
         assert job.finish(within=TIMEOUT + 10) != 0
@@ -59,6 +59,25 @@ def test_a_rank_that_stops_in_nccl_gives_an_error_on_the_other(config, tmp_path)
     for (*case, message), text in zip(cases, texts, strict=True):
         assert re.search(message, text), case
         assert "for NCCL to close" not in text, case
+
+
+@pytest.mark.parametrize("is_program", [False, True])
+def test_one_of_eight_ranks_stops_while_connecting_splitting_or_transferring(
+    config, tmp_path, is_program
+):
+    hybrid = tmp_path / "job.json"
+    mesh = {"sequence_parallel_size": 8, "ring_size": 2}
+    hybrid.write_text(json.dumps(json.loads(config.read_text()) | mesh))
+    command = [PROGRAM, "train", hybrid] if is_program else [CALLER, hybrid, 1]
+
+    def errors_after(stop):
+        return errors_after_a_stop(command, *stop, tmp_path, sound_ranks=7)
+
+    stops = [("ncclCommInitRankConfig", 1), ("ncclCommSplit", 1), ("ncclGroupEnd", 8)]
+    with ThreadPoolExecutor(len(stops)) as pool:
+        for stop, text in zip(stops, pool.map(errors_after, stops), strict=True):
+            assert re.search(r"rank [0-6]\b.* waited \d+ s", text), stop
+            assert "for NCCL to close" not in text, stop
 
 
 def test_a_mesh_can_be_made_and_destroyed_again_and_again(config):
