@@ -74,10 +74,15 @@ class Contender:
     def capture(self) -> None:
         """From now on, forward and backward are timed as a CUDA graph each."""
         forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(forward):
+        # `torch.cuda.graph` would collect garbage and empty the cache, which slows a sweep.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            forward.capture_begin()
             out = self._attend(*self._qkv)
-        with torch.cuda.graph(backward, pool=forward.pool()):
+            forward.capture_end()
+            backward.capture_begin(forward.pool())
             torch.autograd.grad(out, self._qkv, self._grad_out)
+            backward.capture_end()
 
         def replay(between: Callable[[], None]) -> None:
             forward.replay()
