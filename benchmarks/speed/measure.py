@@ -221,8 +221,9 @@ def compare_shape(case: Case, is_sweep: bool) -> Result:
     if ours.seconds() < GRAPH_SECONDS:
         ours.capture()
         theirs.capture()
-    for turn in [theirs, ours] * (1 if is_sweep else 2):
-        turn.take_turn(TURN_SECONDS / 6 if is_sweep else TURN_SECONDS)
+    # A rested card runs its first moments at a higher clock, so each goes first once.
+    for turn in (theirs, ours, ours, theirs):
+        turn.take_turn(TURN_SECONDS / 15 if is_sweep else TURN_SECONDS)
     print(f"{case.name}: {ours.time()}, peer {theirs.time()}", file=sys.stderr)
     card = torch.cuda.get_device_name()
     return Result(case, case.flops(), card, ours.time(), error, theirs.time())
