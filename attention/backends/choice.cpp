@@ -97,7 +97,7 @@ const Candidate& Backends::choose(const AttentionSpec& spec, Needs needs,
   if (const Kernel kernel = spec.options.kernel.value_or(Kernel::kAuto); kernel != Kernel::kAuto) {
     return forced(kernel, spec, needs);
   }
-  for (const Kernel kernel : fastest_first(spec.device)) {
+  for (const Kernel kernel : fastest_first(spec)) {
     const Candidate& candidate = built_in(kernel);
     const std::string refusal = refusal_of(candidate, spec, needs);
     if (refusal.empty()) return candidate;

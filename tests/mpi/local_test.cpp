@@ -190,6 +190,13 @@ TEST_F(Local, PicksTheFastestKernelThatHonoursTheOptions) {
   expect_kernel(x.to(at::kFloat), {}, "on the tiled kernel");
   expect_error([&] { flash_attention()(x, x, x, {.dropout = 0.1, .kernel = Kernel::kCudnn}); },
                {"cudnn", "dropout"});
+  if (!is_hopper()) return;
+  const at::Tensor few_waves = x.repeat({1, 5, 4, 1});
+  expect_kernel(few_waves, {.causal = true}, "on the cudnn kernel");
+  expect_kernel(few_waves, {.deterministic = true}, own);
+  expect_kernel(few_waves, {.precision = ProductPrecision::kEightBit}, own);
+  expect_kernel(few_waves.narrow(1, 0, 1279), {}, own);
+  expect_kernel(few_waves.repeat({8, 1, 1, 1}), {}, own);
 }
 
 TEST_F(Local, NamesTheDeviceThatAGpuKernelCannotServe) {

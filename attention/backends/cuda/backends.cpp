@@ -3,9 +3,28 @@
 #include <cstdint>
 
 #include "attention/backends/cuda/fused.h"
+#include "attention/spec/derived.h"
 #include "support/check.h"
 
 namespace seqweave::attention {
+namespace {
+
+/// Whether a call is a few short waves of tiles, in which the start and end of our persistent
+/// kernels outweigh their faster steps. Below that, ours gain by splitting their lists.
+bool suits_cudnn_on_hopper(const AttentionSpec& spec) {
+  constexpr int64_t kTile = 128;
+  const int64_t tokens = held_tokens(spec.queries);
+  // cuDNN compiles for each shape, so lengths that vary freely must stay with ours.
+  if (tokens < 1024 || tokens >= 2048 || tokens % kTile != 0 || tokens != held_tokens(spec.keys) ||
+      spec.options.precision == ProductPrecision::kEightBit) {
+    return false;
+  }
+  const double waves = static_cast<double>(spec.batch * spec.heads.count * (tokens / kTile)) /
+                       device_attribute(spec.device, cudaDevAttrMultiProcessorCount);
+  return waves > 0.125 && waves <= (spec.q.width > kTile ? 1 : 3);
+}
+
+}  // namespace
 
 int device_attribute(c10::Device device, cudaDeviceAttr attribute) {
   int value = 0;
@@ -30,6 +49,14 @@ std::span<const Kernel> fastest_first(c10::Device device) {
   const int major = device_attribute(device, cudaDevAttrComputeCapabilityMajor);
   if (major == 9) return kOnHopper;
   return major > 9 ? kAfterHopper : kBeforeHopper;
+}
+
+std::span<const Kernel> fastest_first(const AttentionSpec& spec) {
+  using enum Kernel;
+  static constexpr std::array kCudnnFirst{kCudnn, kHopper, kFlashAttention, kPortable};
+  const std::span<const Kernel> usual = fastest_first(spec.device);
+  const bool is_hopper = !usual.empty() && usual.front() == kHopper;
+  return is_hopper && suits_cudnn_on_hopper(spec) ? kCudnnFirst : usual;
 }
 
 std::string fused_refusal(const AttentionSpec& spec, int max_head_dim) {

@@ -37,5 +37,7 @@ std::shared_ptr<const Backend> gpu_backend(Kernel kernel);
 
 /// The kernels to try before the tiled one. None on a CPU, or in a build without CUDA.
 std::span<const Kernel> fastest_first(c10::Device device);
+/// The same for one call, whose shape may suit another order.
+std::span<const Kernel> fastest_first(const AttentionSpec& spec);
 
 }  // namespace seqweave::attention

@@ -32,6 +32,10 @@ std::span<const Kernel> fastest_first(c10::Device /*device*/) {
   return {};
 }
 
+std::span<const Kernel> fastest_first(const AttentionSpec& /*spec*/) {
+  return {};
+}
+
 bool add_block_sums_on_gpu(const AttentionSpec& /*spec*/, Side /*side*/,
                            const at::Tensor& /*tensor*/, const at::Tensor& /*sums*/) {
   return false;
