@@ -112,9 +112,9 @@ TEST_F(LackOfMemory, InALargeCallRaisesOnAllRanks) {
 TEST_F(LackOfMemory, ForTheMessagesOfALargeGatherRaisesOnAllRanks) {
   if (world_size() > 2) GTEST_SKIP() << "is the same with more ranks";
   const Mesh on = mesh(2);
-  const at::Tensor shard = leaf(at::zeros({1, 8192, 1024}));
+  const at::Tensor shard = at::zeros({1, 8192, 1024});
   const at::Tensor grad = at::zeros({1, 16384, 1024});
-  const auto both = [&] { gather_sequence(on, shard).backward(grad); };
+  const auto both = [&] { gather_sequence(on, leaf(shard)).backward(grad); };
   // Only the messages are as large as the whole.
   EXPECT_EQ(refuse_in_turn(on.sequence(), grad.nbytes(), both), 2);
 }
