@@ -152,8 +152,9 @@ struct OwnedSlots {
     return n / 2 * 16 + n % 2 * 4 + half * 2;
   }
 
-  /// The scores of an owned slot that the spans leave.
-  /// Nothing is unrolled or known outside a step, because the registers are full.
+  /// The scores of an owned slot that the spans leave. They are read only for the streamed slots
+  /// of which it sees a part. Nothing is unrolled or known outside a step, because the registers
+  /// are full.
   template <int kColumns, class Streamed>
   __device__ __forceinline__ auto within_spans(const Mask& mask, int sample, int index,
                                                const Streamed* step) const {
@@ -164,34 +165,34 @@ struct OwnedSlots {
       if ((rows >> row & 1) == 0) return Spans{};
       return mask.spans[int64_t{sample} * mask.sequence_length + (position + row)];
     };
-    Bits kept = 0;
-    if constexpr (kSide == Side::kKeys) {
+    const Streamed& probed = step[lane % kColumns];
+    const bool is_cut = ((probed.seen_by & ~probed.fully_seen_by) >> index & 1) != 0;
+    Bits hidden = 0;
 #pragma unroll 1
-      for (int half = 0; half < 2; ++half) {
-        const Spans own = spans(slots[index].position, unpadded_rows[index], half * 8 + lane / 4);
+    for (uint32_t cut = __ballot_sync(ptx::kAllLanes, is_cut && lane < kColumns); cut != 0;
+         cut &= cut - 1) {
+      const int n = __ffs(cut) - 1;
+      if constexpr (kSide == Side::kKeys) {
 #pragma unroll 1
-        for (int n = 0; n < kColumns; ++n) {
-          const uint32_t columns = tokens_within(own, step[n].position) >> lane % 4 * 2;
-          kept |= Bits{columns & 0x303} << first_bit(n, half);
+        for (int half = 0; half < 2; ++half) {
+          const Spans own = spans(slots[index].position, unpadded_rows[index], half * 8 + lane / 4);
+          const uint32_t columns = ~tokens_within(own, step[n].position) >> lane % 4 * 2;
+          hidden |= Bits{columns & 0x303} << first_bit(n, half);
         }
-      }
-    } else {
-      // Each lane finds the queries of one key of two slots, and gets those of its own columns.
+      } else {
+        // Each lane finds the queries of one key, and gets those of its own columns.
+        const uint32_t queries = ~tokens_within(
+            spans(step[n].position, step[n].rows, lane % kSlotTokens), slots[index].position);
 #pragma unroll 1
-      for (int pair = 0; pair < kColumns; pair += 2) {
-        const Streamed& keys = step[lesser(pair + lane / kSlotTokens, kColumns - 1)];
-        const uint32_t queries = tokens_within(spans(keys.position, keys.rows, lane % kSlotTokens),
-                                               slots[index].position);
-#pragma unroll 1
-        for (int column = 0; column < 8; ++column) {
-          const int source = column / 2 * 8 + lane % 4 * 2 + column % 2;
-          const uint32_t rows = __shfl_sync(ptx::kAllLanes, queries, source) >> lane / 4;
-          kept |= Bits{(rows & 0x1) | (rows >> 6 & 0x4)}
-                  << (first_bit(pair + column / 4, 0) + (column & 2) * 4 + column % 2);
+        for (int column = 0; column < 4; ++column) {
+          const int offset = column / 2 * 8 + column % 2;
+          const uint32_t rows =
+              __shfl_sync(ptx::kAllLanes, queries, lane % 4 * 2 + offset) >> lane / 4;
+          hidden |= Bits{(rows & 0x1) | (rows >> 6 & 0x4)} << (first_bit(n, 0) + offset);
         }
       }
     }
-    return kept;
+    return ~hidden;
   }
 
   __device__ __forceinline__ Interval reach() const {
