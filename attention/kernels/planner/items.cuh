@@ -8,6 +8,9 @@ namespace seqweave::kernels::planner {
 /// Items run head by head, so that one head's tensors stay in L2. But each starts early enough
 /// that it does not run alone at the end.
 struct PlacedItem {
+  /// An item starts at least about so many of its lengths before the end.
+  static constexpr float kLeadLengths = 8;
+
   WorkItem item;
   int bin;
 
@@ -31,36 +34,38 @@ struct PlacedItem {
     const uint64_t part_slots = max(each_block / kPartsPerBlock + 1, uint64_t{kLeastPartSlots});
     if (work.may_split) item.num_parts = greater(static_cast<int>(slots / part_slots), 1);
 
-    const float share = __fdividef(slots, item.num_parts * static_cast<float>(each_block));
     float place = nth;
     // Lists of like length that run together pass the queries in step, and so meet in L2.
     if (work.is_transposed()) {
       const float mean = __fdividef(work.counters->streamed_slots + 1, work.whole_items);
       place = (work.groups - 1) * fmaxf(1 - __fdividef(slots, 2 * mean), 0);
     }
-    const float start = fminf(__fdividef(number - nth + place, work.whole_items), 1 - 2 * share);
+    const float in_order = __fdividef(number - nth + place, work.whole_items);
+    // The end of the launch goes by classes of length, in which the heads stay apart. An item that
+    // would start too late moves to between its class's latest start and that of the next shorter.
+    const float length = fmaxf(__fdividef(slots - 0.5F, item.num_parts), 1);
+    const float latest =
+        __expf(-kLeadLengths * __fdividef(exp2f(ceilf(__log2f(length))), each_block));
+    const float start = fminf(in_order, latest + (in_order - latest) * latest / 2);
     bin = lesser(greater(static_cast<int>(start * kBins), 0), kBins - 1);
   }
 };
 
 /// For a whole block: where each bin's items begin.
 __device__ inline void find_bin_starts(const int (&sizes)[kBins], int (&starts)[kBins]) {
-  constexpr int kLaneBins = kBins / kLanes;
-  for (int bin = threadIdx.x; bin < kBins; bin += kThreads) starts[bin] = sizes[bin];
-  __syncthreads();
-  if (warp() == 0) {
-    int before = 0;
-    for (int n = 0; n < kLaneBins; ++n) {
-      int& own = starts[n * kLanes + lane()];
-      int sum = own;
-      for (int distance = 1; distance < kLanes; distance *= 2) {
-        const int lower = __shfl_up_sync(ptx::kAllLanes, sum, distance);
-        if (lane() >= distance) sum += lower;
-      }
-      own = before + sum - own;
-      before += __shfl_sync(ptx::kAllLanes, sum, kLanes - 1);
-    }
+  constexpr int kOwnBins = kBins / kThreads;
+  __shared__ int of_warps[kWarps];
+  const int first = threadIdx.x * kOwnBins;
+  int end = 0;
+  for (int bin = first; bin < first + kOwnBins; ++bin) end += sizes[bin];
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const int lower = __shfl_up_sync(ptx::kAllLanes, end, distance);
+    if (lane() >= distance) end += lower;
   }
+  if (lane() == kLanes - 1) of_warps[warp()] = end;
+  __syncthreads();
+  for (int n = 0; n < warp(); ++n) end += of_warps[n];
+  for (int n = kOwnBins - 1; n >= 0; --n) starts[first + n] = end -= sizes[first + n];
   __syncthreads();
 }
 

@@ -27,19 +27,21 @@ class SegmentWriter {
     is_filling_ = false;
   }
 
-  /// Each lane passes the pairing of block `first + lane()`.
-  __device__ void add(int first, Pairing pairing) {
+  /// Each lane passes a block and its pairing, which may be 0. The blocks must rise.
+  __device__ void add(int block, Pairing pairing) {
     const uint32_t seen = __ballot_sync(ptx::kAllLanes, pairing != 0);
     if (seen == 0) return;
     const Pairing left = __shfl_up_sync(ptx::kAllLanes, pairing, 1);
-    const Pairing before = lane() > 0 ? left : (first == next_block_ ? last_ : 0);
-    const uint32_t starts = __ballot_sync(ptx::kAllLanes, pairing != 0 && pairing != before);
+    const int after_left = __shfl_up_sync(ptx::kAllLanes, block, 1) + 1;
+    const bool follows = lane() > 0 ? block == after_left && pairing == left
+                                    : block == next_block_ && pairing == last_;
+    const uint32_t starts = __ballot_sync(ptx::kAllLanes, pairing != 0 && !follows);
     __syncwarp();  // Another lane may have written this segment's end before.
-    if (is_filling_ || count_ + __popc(starts) > room_) return fill(first, seen);
+    if (is_filling_ || count_ + __popc(starts) > room_) return fill(block, seen);
 
     const uint32_t up_to_own = ~0U >> (kLanes - 1 - lane());
     Segment* own = segments_ + count_ + __popc(starts & up_to_own) - 1;
-    if ((starts >> lane() & 1) != 0) open(*own, first + lane(), pairing);
+    if ((starts >> lane() & 1) != 0) open(*own, block, pairing);
     const uint32_t continued = (seen & ~starts) >> 1;
     if (((seen & ~continued) >> lane() & 1) != 0) {
       own->end = slots_ + __popc(seen & up_to_own) * block_slots_;
@@ -47,7 +49,7 @@ class SegmentWriter {
     count_ += __popc(starts);
     slots_ += __popc(seen) * block_slots_;
     last_ = __shfl_sync(ptx::kAllLanes, pairing, kLanes - 1);
-    next_block_ = first + kLanes;
+    next_block_ = __shfl_sync(ptx::kAllLanes, block, kLanes - 1) + 1;
   }
 
  private:
@@ -61,14 +63,14 @@ class SegmentWriter {
 
   /// With no room left, one more segment takes the rest of the run, gaps included. The spans
   /// themselves then decide about each score.
-  __device__ void fill(int first, uint32_t seen) {
+  __device__ void fill(int block, uint32_t seen) {
     if (!is_filling_) {
       is_filling_ = true;
-      next_block_ = first + __ffs(seen) - 1;
+      next_block_ = __shfl_sync(ptx::kAllLanes, block, __ffs(seen) - 1);
       if (lane() == 0) open(segments_[count_], next_block_, ~Pairing{0});
       ++count_;
     }
-    const int end = first + kLanes - __clz(seen);
+    const int end = __shfl_sync(ptx::kAllLanes, block, kLanes - 1 - __clz(seen)) + 1;
     slots_ += (end - next_block_) * block_slots_;
     next_block_ = end;
     if (lane() == 0) segments_[count_ - 1].end = slots_;
@@ -90,7 +92,7 @@ class ListMaker {
   /// A selection is put in order through a window of so many blocks.
   static constexpr int kWindow = 1024;
 
-  struct Shared {
+  struct alignas(16) Shared {
     Pairing window[kWindow];
     Interval owned[kCutShift];  ///< The positions of each slot.
   };
@@ -113,14 +115,16 @@ class ListMaker {
               work.mask.reach(work.side, sample_, shared.owned[num_owned_ - 1].end - 1).end};
   }
 
-  __device__ void make() {
-    int room = work_.span_segments();
-    if (work_.has_selection()) {
-      room = kMaxRuns;
-      for_each_owned_block([&](int block, Pairing) { room += choices_of(block).size(); });
-    }
-    const int first = __shfl_sync(ptx::kAllLanes,
-                                  lane() == 0 ? atomicAdd(&work_.counters->segments, room) : 0, 0);
+  /// The most segments that the list can need.
+  __device__ int room() const {
+    if (!work_.has_selection()) return work_.span_segments();
+    int room = kMaxRuns;
+    for_each_owned_block([&](int block, Pairing) { room += choices_of(block).size(); });
+    return room;
+  }
+
+  /// Writes the list from segment `first` on. Returns the slots that all its heads stream.
+  __device__ uint64_t make(int first, int room) {
     // Each run may have to be filled, unless there is room for all that there can be.
     const bool may_fill = !work_.has_selection() && room == kSpanSegments;
     SegmentWriter writer(work_.segments + first, may_fill ? room - kMaxRuns : room,
@@ -136,8 +140,7 @@ class ListMaker {
     for (int head = heads.begin + lane(); head < heads.end; head += kLanes) {
       work_.lists[work_.first_list(sample_, group_) + head] = {first, first + writer.count()};
     }
-    if (lane() != 0) return;
-    atomicAdd(&work_.counters->streamed_slots, 1ULL * writer.slots() * heads.size());
+    return uint64_t{1} * writer.slots() * heads.size();
   }
 
  private:
@@ -159,30 +162,20 @@ class ListMaker {
 
   __device__ void add_all(SegmentWriter& writer, Interval positions) const {
     const Interval chunks = positions.in_units(kChunkSlots * kSlotTokens);
+    const Interval slots = positions.in_units(kSlotTokens);
     for (int first = chunks.begin; first < chunks.end; first += kLanes) {
       const int own = first + lane();
-      uint32_t seen = __ballot_sync(ptx::kAllLanes, own < chunks.end && may_see_chunk(own));
+      const Pairing of_own = own < chunks.end ? pair_with<kChunkSlots>(own, positions) : 0;
+      uint32_t seen = __ballot_sync(ptx::kAllLanes, (of_own & kAllOwners) != 0);
       for (; seen != 0; seen &= seen - 1) {
-        const int slot = (first + __ffs(seen) - 1) * kChunkSlots;
-        writer.add(slot, by_spans(kAllOwners, slot + lane(), positions));
+        const int slot = (first + __ffs(seen) - 1) * kChunkSlots + lane();
+        // The slots of a chunk that is not cut are all alike.
+        Pairing pairing = __shfl_sync(ptx::kAllLanes, of_own, __ffs(seen) - 1);
+        if (!slots.contains(slot)) pairing = 0;
+        if ((pairing >> kCutShift & pairing) != 0) pairing = pair_with<1>(slot, positions);
+        writer.add(slot, of_owners(pairing, kAllOwners));
       }
     }
-  }
-
-  __device__ bool may_see_chunk(int chunk) const {
-    constexpr int kTokens = kChunkSlots * kSlotTokens;
-    const int first_slot = sample_ * work_.key_slots();
-    const bool owns_keys = work_.side == Side::kKeys;
-    for (int index = 0; index < num_owned_; ++index) {
-      const Interval own = shared_.owned[index];
-      const Spans spans = owns_keys
-                              ? work_.slot_spans[first_slot + own.begin / kSlotTokens].of_any_key
-                              : work_.chunk_spans[first_slot / kChunkSlots + chunk];
-      if (most_within(owns_keys ? Interval{chunk * kTokens, (chunk + 1) * kTokens} : own, spans) >
-          0)
-        return true;
-    }
-    return false;
   }
 
   /// How many of the queries one of the spans holds.
@@ -195,20 +188,43 @@ class ListMaker {
     for (int begin = blocks.begin; begin < blocks.end;) {
       const Interval window{begin, lesser(begin + kWindow, blocks.end)};
       begin = mark(window);
-      for (int first = window.begin; first < window.end; first += kLanes) {
-        const int block = first + lane();
-        Pairing pairing = block < window.end ? shared_.window[block - window.begin] : 0;
+      const int chosen = compact(window.size());
+      for (int first = 0; first < chosen; first += kLanes) {
+        const uint32_t entry = first + lane() < chosen ? shared_.window[first + lane()] : 0;
+        const int block = window.begin + static_cast<int>(entry >> kCutShift);
+        Pairing pairing = entry & kAllOwners;
         if (pairing != 0 && work_.mask.spans != nullptr)
           pairing = by_spans(pairing, block, positions);
-        writer.add(first, pairing);
+        writer.add(block, pairing);
       }
     }
+  }
+
+  /// Moves the window's chosen blocks to its front, each with its old place above its owners.
+  /// Returns how many they are.
+  __device__ int compact(int size) const {
+    int count = 0;
+#pragma unroll 4
+    for (int first = 0; first < size; first += kLanes) {
+      const Pairing owners = shared_.window[first + lane()];
+      const uint32_t chosen = __ballot_sync(ptx::kAllLanes, owners != 0);
+      __syncwarp();
+      if (owners != 0) {
+        shared_.window[count + __popc(chosen & ((1U << lane()) - 1))] =
+            (first + lane()) << kCutShift | owners;
+      }
+      count += __popc(chosen);
+    }
+    __syncwarp();
+    return count;
   }
 
   /// Leaves the owners of each block of the window there. Returns the first chosen block after it.
   __device__ int mark(Interval window) const {
     __syncwarp();
-    for (int n = lane(); n < window.size(); n += kLanes) shared_.window[n] = 0;
+    for (int n = 0; 4 * n < window.size(); n += kLanes) {
+      reinterpret_cast<uint4*>(shared_.window)[n + lane()] = {};
+    }
     __syncwarp();
     int next = INT_MAX;
     for_each_owned_block([&](int own, Pairing owners) {
@@ -238,23 +254,39 @@ class ListMaker {
   __device__ Pairing by_spans(Pairing owners, int block, Interval within) const {
     const int size = work_.streamed_block();
     const Interval positions = within.intersect({block * size, (block + 1) * size});
-    const SlotSpans* of_slots = work_.slot_spans + sample_ * work_.key_slots();
-    const bool owns_keys = work_.side == Side::kKeys;
-    Pairing seen = 0;
-    Pairing cut = 0;
     const Interval slots = positions.in_units(kSlotTokens);
-    for (int slot = slots.begin; slot < slots.end; ++slot) {
-      const Interval streamed = within.intersect({slot * kSlotTokens, (slot + 1) * kSlotTokens});
-      for (int index = 0; index < num_owned_; ++index) {
-        const Interval own = shared_.owned[index];
-        const Interval queries = owns_keys ? streamed : own;
-        const SlotSpans spans = of_slots[owns_keys ? own.begin / kSlotTokens : slot];
-        seen |= Pairing{most_within(queries, spans.of_any_key) > 0} << index;
-        cut |= Pairing{most_within(queries, spans.of_every_key) < queries.size()} << index;
-      }
+    Pairing pairing = 0;
+    for (int slot = slots.begin; slot < slots.end; ++slot) pairing |= pair_with<1>(slot, within);
+    return of_owners(pairing, owners);
+  }
+
+  /// The n-th streamed slot or chunk, as far as it lies `within`. It counts as cut also for an
+  /// owned slot that sees nothing of it.
+  template <int kSlots>
+  __device__ Pairing pair_with(int n, Interval within) const {
+    constexpr int kTokens = kSlots * kSlotTokens;
+    const Interval streamed = within.intersect({n * kTokens, (n + 1) * kTokens});
+    const int first_slot = sample_ * work_.key_slots();
+    const bool owns_keys = work_.side == Side::kKeys;
+    const SpanBounds* of_streamed = kSlots == 1 ? work_.slot_spans : work_.chunk_spans;
+    Pairing pairing = 0;
+#pragma unroll 2
+    for (int index = 0; index < num_owned_; ++index) {
+      const Interval own = shared_.owned[index];
+      const Interval queries = owns_keys ? streamed : own;
+      const SpanBounds spans = owns_keys ? work_.slot_spans[first_slot + own.begin / kSlotTokens]
+                                         : of_streamed[first_slot / kSlots + n];
+      const Pairing is_seen = most_within(queries, spans.of_any_key) > 0;
+      const Pairing is_cut = most_within(queries, spans.of_every_key) < queries.size();
+      pairing |= (is_seen | is_cut << kCutShift) << index;
     }
-    seen &= owners;
-    return seen | (cut & seen) << kCutShift;
+    return pairing;
+  }
+
+  /// Only these owners' bits, and only of those that see something.
+  __device__ static Pairing of_owners(Pairing pairing, Pairing owners) {
+    const Pairing seen = pairing & owners;
+    return pairing & (seen | seen << kCutShift);
   }
 
   const Workspace& work_;

@@ -2,6 +2,7 @@
 // from run to run, but the lists and the parts do not.
 #include "attention/kernels/planner/items.cuh"
 #include "attention/kernels/planner/lists.cuh"
+#include "attention/kernels/status.h"
 
 namespace seqweave::kernels::planner {
 namespace {
@@ -12,10 +13,12 @@ __global__ void bound_spans_kernel(const __grid_constant__ Workspace work) {
   const int length = work.mask.sequence_length;
   const Spans* of_keys = work.mask.spans + number / work.key_slots() * length;
   const int first = static_cast<int>(number % work.key_slots()) * kSlotTokens;
-  SlotSpans bounds{};
-  if (first < length) bounds = {of_keys[first], of_keys[first]};
-  for (int key = first + 1; key < lesser(first + kSlotTokens, length); ++key) {
-    const Spans spans = of_keys[key];
+  // The last key stands in for those after it.
+  const Spans of_first = of_keys[lesser(first, length - 1)];
+  SpanBounds bounds{of_first, of_first};
+#pragma unroll
+  for (int key = 1; key < kSlotTokens; ++key) {
+    const Spans spans = of_keys[lesser(first + key, length - 1)];
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       bounds.of_any_key.of[n] = bounds.of_any_key.of[n].hull(spans.of[n]);
@@ -23,13 +26,16 @@ __global__ void bound_spans_kernel(const __grid_constant__ Workspace work) {
     }
   }
   work.slot_spans[number] = bounds;
-  Spans of_chunk;
+  SpanBounds of_chunk;
 #pragma unroll
   for (int n = 0; n < 2; ++n) {
-    const Interval own = bounds.of_any_key.of[n];
-    of_chunk.of[n] = {
-        __reduce_min_sync(ptx::kAllLanes, own.size() > 0 ? own.begin : kMaxSequenceLength),
-        __reduce_max_sync(ptx::kAllLanes, own.size() > 0 ? own.end : 0)};
+    const Interval any = bounds.of_any_key.of[n];
+    const Interval every = bounds.of_every_key.of[n];
+    of_chunk.of_any_key.of[n] = {
+        __reduce_min_sync(ptx::kAllLanes, any.size() > 0 ? any.begin : kMaxSequenceLength),
+        __reduce_max_sync(ptx::kAllLanes, any.size() > 0 ? any.end : 0)};
+    of_chunk.of_every_key.of[n] = {__reduce_max_sync(ptx::kAllLanes, every.begin),
+                                   __reduce_min_sync(ptx::kAllLanes, every.end)};
   }
   if (lane() == 0) work.chunk_spans[number / kChunkSlots] = of_chunk;
 }
@@ -69,11 +75,33 @@ __global__ void place_buckets_kernel(const __grid_constant__ Workspace work) {
   bucket = {begin, work.is_bitmap(bucket) ? begin + bucket.end : begin};
 }
 
+/// For a whole block: adds each warp's term to a counter, and returns its value before that term.
+/// Atomics on one address take turns, so the block has only one.
+template <class Number>
+__device__ Number add_terms(Number& counter, Number term) {
+  __shared__ Number terms[kWarps], before_block;
+  if (lane() == 0) terms[warp()] = term;
+  __syncthreads();
+  const auto sum_below = [&](int end) {
+    Number sum = 0;
+    for (int n = 0; n < end; ++n) sum += terms[n];
+    return sum;
+  };
+  if (threadIdx.x == 0) before_block = atomicAdd(&counter, sum_below(kWarps));
+  __syncthreads();
+  return before_block + sum_below(warp());
+}
+
 __global__ __launch_bounds__(kThreads,
-                             2) void lists_kernel(const __grid_constant__ Workspace work) {
-  __shared__ ListMaker::Shared shared[kThreads / kLanes];
+                             3) void lists_kernel(const __grid_constant__ Workspace work) {
+  __shared__ ListMaker::Shared shared[kWarps];
   const int64_t list = thread_number() / kLanes;
-  if (list < work.num_lists) ListMaker(work, shared[warp()], static_cast<int>(list)).make();
+  const bool exists = list < work.num_lists;
+  ListMaker maker(work, shared[warp()], exists ? static_cast<int>(list) : 0);
+  const int room = exists ? maker.room() : 0;
+  const int first = add_terms(work.counters->segments, room);
+  add_terms<unsigned long long>(work.counters->streamed_slots,
+                                exists ? maker.make(first, room) : 0);
 }
 
 __global__ void count_items_kernel(const __grid_constant__ Workspace work) {
@@ -119,21 +147,19 @@ cudaError_t make_plan(const Request& request, void* memory, PlanView& plan, cuda
           .num_partials = work.most_parts,
           .is_made_on_device = true};
 
-  cudaError_t status = cudaMemsetAsync(memory, 0, work.zeroed_bytes, stream);
   const auto run = [&](void (*kernel)(Workspace), int64_t threads) {
-    if (status != cudaSuccess) return;
-    status = launch(kernel, {(threads + kThreads - 1) / kThreads, kThreads}, stream, work);
+    return launch(kernel, {(threads + kThreads - 1) / kThreads, kThreads}, stream, work);
   };
-  run(bound_spans_kernel, work.num_slot_spans);
+  SEQWEAVE_TRY(cudaMemsetAsync(memory, 0, work.zeroed_bytes, stream));
+  SEQWEAVE_TRY(run(bound_spans_kernel, work.num_slot_spans));
   if (work.is_transposed()) {
-    run(visit_buckets_kernel<false>, work.num_choices);
-    run(place_buckets_kernel, work.num_buckets);
-    run(visit_buckets_kernel<true>, work.num_choices);
+    SEQWEAVE_TRY(run(visit_buckets_kernel<false>, work.num_choices));
+    SEQWEAVE_TRY(run(place_buckets_kernel, work.num_buckets));
+    SEQWEAVE_TRY(run(visit_buckets_kernel<true>, work.num_choices));
   }
-  run(lists_kernel, work.num_lists * kLanes);
-  run(count_items_kernel, std::max<int64_t>(work.whole_items, work.most_parts));
-  run(write_items_kernel, work.whole_items);
-  return status;
+  SEQWEAVE_TRY(run(lists_kernel, work.num_lists * kLanes));
+  SEQWEAVE_TRY(run(count_items_kernel, std::max<int64_t>(work.whole_items, work.most_parts)));
+  return run(write_items_kernel, work.whole_items);
 }
 
 }  // namespace seqweave::kernels::planner

@@ -8,7 +8,7 @@
 
 #include <cstddef>
 
-#include "attention/kernels/params.h"
+#include "attention/kernels/sm90/shapes.h"
 
 namespace seqweave::kernels::planner {
 
@@ -16,7 +16,7 @@ struct Request {
   Side side;        ///< The side that work items own.
   int owned_slots;  ///< At most 16.
   bool may_split;
-  int multiprocessors;
+  int blocks_at_once;  ///< Of the kernel that reads the plan.
   int batch;
   Heads heads;
   Mask mask;
@@ -26,8 +26,15 @@ struct Request {
                     int owned_slots, bool may_split) {
     // The parts depend on the work of all heads.
     if (pass == Pass::kForward && params.deterministic) may_split = false;
-    return {owned_side(pass), owned_slots,  may_split,   params.multiprocessors,
-            params.batch,     params.heads, params.mask, selection};
+    const int warps = sm90::consumer_warps(pass, sm90::padded_head_dim(params), owned_slots);
+    return {.side = owned_side(pass),
+            .owned_slots = owned_slots,
+            .may_split = may_split,
+            .blocks_at_once = params.multiprocessors * sm90::blocks_per_sm(warps),
+            .batch = params.batch,
+            .heads = params.heads,
+            .mask = params.mask,
+            .selection = selection};
   }
 };
 

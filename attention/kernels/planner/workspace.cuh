@@ -6,10 +6,12 @@
 
 #include "attention/kernels/common/launch.cuh"
 #include "attention/kernels/planner/planner.h"
+#include "attention/kernels/workspace_cursor.h"
 
 namespace seqweave::kernels::planner {
 
 constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / kLanes;
 /// Spans can cut a list into any number of segments. The last of these covers all the rest.
 constexpr int kSpanSegments = 1024;
 /// Items are sorted by when they should start, into so many bins.
@@ -19,8 +21,8 @@ constexpr int kBins = 4 * kThreads;
 constexpr int kLeastPartSlots = 256;
 constexpr int kPartsPerBlock = 4;
 
-/// Bounds on the spans of a slot's keys.
-struct alignas(16) SlotSpans {
+/// Bounds on the spans of the keys of a slot, or of a chunk.
+struct alignas(16) SpanBounds {
   Spans of_any_key;
   Spans of_every_key;
 };
@@ -63,8 +65,6 @@ struct Workspace : Request {
     for (const Interval run : mask.queries.positions)
       end_of_queries = greater(end_of_queries, run.end);
     bitmap_words = ceil_div(ceil_div(end_of_queries, selection.query_block), 32);
-    // Two narrow items share a multiprocessor.
-    blocks_at_once = multiprocessors * (owned_slots < 8 ? 2 : 1);
     const int64_t all_heads = int64_t{batch} * list_heads;
     num_lists = all_heads * groups;
     num_choices = all_heads * held_rows * selection.width;
@@ -80,19 +80,17 @@ struct Workspace : Request {
                                                                kPartsPerBlock * blocks_at_once))
                            : 0;
 
-    const auto place = [&]<class T>(T*& array, int64_t count) {
-      array = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(memory) + bytes);
-      bytes += (count * sizeof(T) + 127) / 128 * 128;
-    };
-    place(counters, 1);
-    place(buckets, num_buckets);
-    place(choosers, is_transposed() ? num_choices : 0);
-    zeroed_bytes = bytes;
-    place(slot_spans, num_slot_spans);
-    place(chunk_spans, num_slot_spans / kChunkSlots);
-    place(segments, most_segments);
-    place(lists, int64_t{batch} * groups * heads.count);
-    place(items, whole_items + most_parts);
+    WorkspaceCursor cursor(memory);
+    counters = cursor.take<Counters>(1);
+    buckets = cursor.take<Interval>(num_buckets);
+    choosers = cursor.take<int>(is_transposed() ? num_choices : 0);
+    zeroed_bytes = cursor.bytes();
+    slot_spans = cursor.take<SpanBounds>(num_slot_spans);
+    chunk_spans = cursor.take<SpanBounds>(num_slot_spans / kChunkSlots);
+    segments = cursor.take<Segment>(most_segments);
+    lists = cursor.take<Interval>(int64_t{batch} * groups * heads.count);
+    items = cursor.take<WorkItem>(whole_items + most_parts);
+    bytes = cursor.bytes();
   }
 
   SEQWEAVE_HOST_DEVICE bool has_selection() const { return selection.indices != nullptr; }
@@ -127,15 +125,15 @@ struct Workspace : Request {
     return (sample * groups + group) * heads.count;
   }
 
-  int groups, list_heads, key_blocks, held_rows, bitmap_words, blocks_at_once, most_parts;
+  int groups, list_heads, key_blocks, held_rows, bitmap_words, most_parts;
   int64_t num_lists, num_choices, num_buckets, num_slot_spans, whole_items, most_segments;
-  size_t zeroed_bytes, bytes = 0;
+  size_t zeroed_bytes, bytes;
 
   Counters* counters;
-  Interval* buckets;      ///< [batch, list_heads, key_blocks]: ranges of `choosers`.
-  int* choosers;          ///< The query blocks that chose a key block, in any order.
-  SlotSpans* slot_spans;  ///< [batch, key_slots()]
-  Spans* chunk_spans;     ///< Of any key of each chunk.
+  Interval* buckets;       ///< [batch, list_heads, key_blocks]: ranges of `choosers`.
+  int* choosers;           ///< The query blocks that chose a key block, in any order.
+  SpanBounds* slot_spans;  ///< [batch, key_slots()]
+  SpanBounds* chunk_spans;
   Segment* segments;
   Interval* lists;  ///< [batch, groups, query heads]
   WorkItem* items;
