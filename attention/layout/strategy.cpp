@@ -18,13 +18,22 @@ using kernels::Pass;
 using kernels::Side;
 using kernels::Terms;
 
+/// Of an H100. So many wide items run at once, as a wave.
+constexpr int kMultiprocessors = 132;
+
 /// The slots that an item of queries streams, on average and in whole steps. Keys are taken to be
 /// like queries in this.
 struct ListLengths {
   double narrow = 0;
   double wide_forward = 0;
   double wide_backward = 0;
+  /// The union of the lists of a wave of the last kind. 0 for a band, whose neighbours are in step.
+  double wave = 0;
 };
+
+int backward_slots(const AttentionParams& params) {
+  return sm90::wide_slots(Pass::kKeyValueGradient, sm90::padded_head_dim(params), Terms::kPlain);
+}
 
 /// `streamed(first, size)` is the length of the list of so many slots, from `first` on.
 template <class Streamed>
@@ -44,9 +53,7 @@ ListLengths sample_lengths(const AttentionParams& params, const Streamed& stream
   return {.narrow = mean(sm90::kNarrowSlots, 4),
           .wide_forward = mean(
               sm90::wide_slots(Pass::kForward, sm90::padded_head_dim(params), Terms::kPlain), 8),
-          .wide_backward = mean(sm90::wide_slots(Pass::kKeyValueGradient,
-                                                 sm90::padded_head_dim(params), Terms::kPlain),
-                                4)};
+          .wide_backward = mean(backward_slots(params), 4)};
 }
 
 ListLengths band_lengths(const AttentionParams& params) {
@@ -58,6 +65,20 @@ ListLengths band_lengths(const AttentionParams& params) {
   });
 }
 
+/// The blocks that the wave in the middle of a head streams.
+int64_t wave_blocks(Grouping& grouping, const BlockTable& table, int pattern, int owned_slots) {
+  const Group order(grouping.order());
+  const size_t size = std::min(order.size(), size_t{kMultiprocessors} * owned_slots);
+  const Group wave = order.subspan((order.size() - size) / 2 / owned_slots * owned_slots, size);
+  std::vector<bool> is_streamed(table.shape().folding().extent());
+  for_each_group({wave.begin(), wave.end()}, owned_slots, [&](Group group) {
+    for (const Piece& piece : grouping.merge_lists(pattern, group)) {
+      std::fill_n(is_streamed.begin() + piece.folded.begin, piece.folded.size(), true);
+    }
+  });
+  return std::ranges::count(is_streamed, true);
+}
+
 ListLengths layout_lengths(const AttentionParams& params, const BlockTable& table,
                            const PlanRequest& request) {
   constexpr int kHeadSamples = 4;
@@ -65,18 +86,22 @@ ListLengths layout_lengths(const AttentionParams& params, const BlockTable& tabl
   for (int n = 0; n < kHeadSamples; ++n) {
     patterns.insert(table.pattern(params.heads.first + n * params.heads.count / kHeadSamples));
   }
+  const int block_slots = table.shape().block / kernels::kSlotTokens;
   ListLengths mean;
   for (auto pattern = patterns.begin(); pattern != patterns.end();
        pattern = patterns.upper_bound(*pattern)) {
     Grouping grouping(table, request, {*pattern});
     const ListLengths lengths = sample_lengths(params, [&](int first, int size) {
       const int64_t blocks = grouping.streamed_blocks(Group(grouping.order()).subspan(first, size));
-      return static_cast<int>(blocks * (table.shape().block / kernels::kSlotTokens));
+      return static_cast<int>(blocks * block_slots);
     });
     const double share = static_cast<double>(patterns.count(*pattern)) / kHeadSamples;
     mean.narrow += share * lengths.narrow;
     mean.wide_forward += share * lengths.wide_forward;
     mean.wide_backward += share * lengths.wide_backward;
+    mean.wave +=
+        share * block_slots *
+        static_cast<double>(wave_blocks(grouping, table, *pattern, backward_slots(params)));
   }
   return mean;
 }
@@ -109,7 +134,25 @@ ListLengths selection_lengths(const AttentionParams& params,
   };
   return {.narrow = length(sm90::kNarrowSlots, Side::kQueries),
           .wide_forward = wide(Pass::kForward),
-          .wide_backward = wide(Pass::kKeyValueGradient)};
+          .wide_backward = wide(Pass::kKeyValueGradient),
+          .wave = length(kMultiprocessors * backward_slots(params), Side::kKeys)};
+}
+
+/// Whether a backward in one pass would wait for memory. It reads q and dout, and reads and writes
+/// the float32 dq, for each item that does not find them in L2.
+bool misses_cache(const AttentionParams& params, const ListLengths& lengths) {
+  // Fitted to random blocks on an H100. The more items read a slot, the better they keep in step,
+  // and the less of the wave's slots must be in L2 at a time.
+  constexpr double kManyReaders = 6;
+  constexpr double kCacheBytes = 20 << 20;
+  // At head dim 64, a second pass over the scores costs more than the wait.
+  const int dim = sm90::padded_head_dim(params);
+  if (lengths.wave == 0 || dim < 128) return false;
+  const double readers = kMultiprocessors * lengths.wide_backward / lengths.wave;
+  // An item of keys takes the heads of its group one after the other.
+  const int heads = std::min(params.heads.group_size, params.heads.count);
+  const int slot_bytes = kernels::kSlotTokens * dim * (2 + 2 + 4);
+  return readers < kManyReaders && lengths.wave * heads * slot_bytes > readers * kCacheBytes;
 }
 
 template <class FindLengths>
@@ -136,6 +179,8 @@ HopperStrategy strategy_for(const AttentionParams& params, const FindLengths& fi
   if (narrow < lengths.wide_forward + kForwardOverhead) strategy.forward_slots = sm90::kNarrowSlots;
   if (narrow < lengths.wide_backward + kOnePassOverhead) {
     strategy.key_slots = strategy.query_slots = sm90::kNarrowSlots;
+  } else if (misses_cache(params, lengths)) {
+    strategy.query_slots = wide(Pass::kQueryGradient);
   }
   return strategy;
 }
@@ -152,7 +197,6 @@ HopperStrategy hopper_strategy(const AttentionParams& params,
 }
 
 int64_t key_partial_bytes(const AttentionParams& params) {
-  constexpr int kMultiprocessors = 132;
   constexpr Pass kPass = Pass::kKeyValueGradient;
   const int dim = sm90::padded_head_dim(params);
   kernels::PlanView plan{};
