@@ -1,17 +1,16 @@
 // The Hopper forward with 8-bit products, against float64.
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
-#include <c10/util/ScopeExit.h>
 
 #include <cmath>
 #include <utility>
 
 #include "seqweave/distributed_attention.h"
 #include "tests/mpi/harness.h"
+#include "tests/mpi/poison.h"
 
 namespace seqweave::test {
 namespace {
@@ -29,14 +28,10 @@ AttentionOptions in_eight_bits(const AttentionOptions& options) {
   return call;
 }
 
-/// With new memory filled with NaN.
 AttentionResult attend(const Case& problem) {
   const at::NoGradGuard inference;
   AttentionOptions options = in_eight_bits(problem.options);
-  options.deterministic = options.deterministic.value_or(false);
-  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
-  const auto restore =
-      c10::make_scope_exit([] { at::globalContext().setDeterministicAlgorithms(false, false); });
+  const auto poison = poison_new_memory(options);
   return flash_attention().forward_with_lse(problem.q.to(device()), problem.k.to(device()),
                                             problem.v.to(device()), options);
 }

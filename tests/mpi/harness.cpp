@@ -1,8 +1,5 @@
 #include "tests/mpi/harness.h"
 
-#include <ATen/Context.h>
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -13,6 +10,7 @@
 #include "launcher/runtime/gpu.h"
 #include "seqweave/distributed_attention.h"
 #include "src/mesh/mesh_state.h"
+#include "tests/mpi/poison.h"
 
 namespace seqweave::test {
 namespace {
@@ -159,13 +157,10 @@ Tensors run_local(const LocalAttention& attention, const Case& problem) {
   Tensors inputs{leaf(problem.q), leaf(problem.k), leaf(problem.v)};
   if (options.bias.defined()) inputs.push_back(options.bias);
   if (options.sinks.defined()) inputs.push_back(options.sinks);
-  // In this mode at::empty gives NaN. PyTorch's own kernels would change with it.
-  options.deterministic = options.deterministic.value_or(false);
+  // PyTorch's own kernels would change with the mode that this takes.
   const bool poisons = options.kernel == Kernel::kTiled || options.kernel == Kernel::kPortable ||
                        options.kernel == Kernel::kHopper;
-  at::globalContext().setDeterministicAlgorithms(poisons, /*warn_only=*/true);
-  const auto restore =
-      c10::make_scope_exit([] { at::globalContext().setDeterministicAlgorithms(false, false); });
+  const auto poison = poison_new_memory(options, poisons);
   const auto [out, lse] =
       problem.grad_lse.defined()
           ? attention.forward_with_lse(inputs[0], inputs[1], inputs[2], options)
