@@ -3,13 +3,11 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
-from statistics import median
 
 import torch
 from cases import Case, K
-from measure import TURN_SECONDS, by_heads, random_inputs
+from measure import Contender, by_heads, random_inputs
 from peers import Setup, peer
 from report import table
 from torch import Tensor
@@ -38,32 +36,28 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.double() - expected).norm() / expected.double().norm())
 
 
-def milliseconds(run: Callable[[], Tensor]) -> float:
-    """The median of a turn, as for the other rows."""
-
-    def spans(runs: int) -> list[float]:
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
-        marks[0].record()
-        for mark in marks[1:]:
-            run()
-            mark.record()
-        torch.cuda.synchronize()
-        return [a.elapsed_time(b) for a, b in pairwise(marks)]
-
-    runs = max(3, round(1e3 * TURN_SECONDS / min(spans(2))))
-    return median(spans(runs)[runs // 3 :])
+class ForwardOnly(Contender):
+    @torch.no_grad()
+    def run(self, between: Callable[[], None] = lambda: None) -> list[Tensor]:
+        out = self._attend(*self._qkv)
+        between()
+        return [out]
 
 
 def timed_row(case: Case) -> list[str]:
     """cuDNN has no selection, so it attends to all keys."""
-    qkv = random_inputs(case)[:3]
-    cudnn = partial(peer(case, Setup()), *by_heads(qkv))
-    sixteen = partial(seqweave.attention, *qkv, causal=case.causal, kernel="hopper", **case.options)
-    eight = partial(sixteen, precision="8bit")
-    error = relative_error(eight(), sixteen())
+    inputs = random_inputs(case)
+    attend = partial(seqweave.attention, causal=case.causal, kernel="hopper", **case.options)
+    cudnn = ForwardOnly(peer(case, Setup()), by_heads(inputs))
+    sixteen = ForwardOnly(attend, inputs)
+    eight = ForwardOnly(partial(attend, precision="8bit"), inputs)
+    error = relative_error(*eight.run(), *sixteen.run())
     if not error < TOLERANCE:
         raise ArithmeticError(f"{case.name}: off by {error:.1e}")
-    times = [milliseconds(run) for run in (cudnn, sixteen, eight)]
+    cudnn.run()  # Its first call makes a plan.
+    for contender in (cudnn, sixteen, eight):
+        contender.take_turn()
+    times = [contender.time().forward for contender in (cudnn, sixteen, eight)]
     speed_up = times[0] / times[2]
     return [case.name, *(f"{time:.2f}" for time in times), f"{speed_up:.2f}", f"{error:.3f}"]
 
