@@ -3,8 +3,23 @@
 
 #include "attention/kernels/sm90/eight_bit_operands.cuh"
 #include "attention/kernels/sm90/variant.cuh"
+#include "attention/kernels/workspace_cursor.h"
 
 namespace seqweave::kernels::sm90 {
+
+/// Of one column of a chunk.
+struct alignas(16) ColumnStatistics {
+  float key_sum;
+  float key_squares;
+  float value_max;
+  int keys;
+
+  __device__ __forceinline__ void add(const ColumnStatistics& other) {
+    *this = {key_sum + other.key_sum, key_squares + other.key_squares,
+             fmaxf(value_max, other.value_max), keys + other.keys};
+  }
+};
+
 namespace {
 
 constexpr int kThreads = 256;
@@ -23,19 +38,6 @@ constexpr float kTiny = 1e-30F;
 struct Arguments {
   AttentionParams params;
   QuantisedOperands operands;
-};
-
-/// Of one column of a chunk.
-struct alignas(16) Statistics {
-  float key_sum;
-  float key_squares;
-  float value_max;
-  int keys;
-
-  __device__ __forceinline__ void add(const Statistics& other) {
-    *this = {key_sum + other.key_sum, key_squares + other.key_squares,
-             fmaxf(value_max, other.value_max), keys + other.keys};
-  }
 };
 
 SEQWEAVE_HOST_DEVICE int num_chunks(const QuantisedOperands& operands) {
@@ -117,7 +119,7 @@ __global__ __launch_bounds__(kThreads) void chunk_statistics_kernel(
   // Any vector may stand in for the keys' mean, so a sample will do if it is sure to be large.
   constexpr int kSampling = 4;
   const bool samples = params.mask.key_mask == nullptr && params.mask.keys.count >= 4096;
-  Statistics own[kVectorElements] = {};
+  ColumnStatistics own[kVectorElements] = {};
   const auto slot = [&](int n) { return slots[(n * kRows + first_row) / kSlotTokens]; };
 #pragma unroll 2
   for (int first = 0; first < kChunkSlots * kSlotTokens / kRows; first += kSampling) {
@@ -140,23 +142,22 @@ __global__ __launch_bounds__(kThreads) void chunk_statistics_kernel(
     }
   }
 
-  __shared__ Statistics all[kRows][kDim];
+  __shared__ ColumnStatistics all[kRows][kDim];
 #pragma unroll
   for (int i = 0; i < kVectorElements; ++i) all[first_row][column + i] = own[i];
   __syncthreads();
   if (threadIdx.x >= kDim) return;
-  Statistics sum{};
+  ColumnStatistics sum{};
   for (const auto& of_row : all) sum.add(of_row[threadIdx.x]);
-  reinterpret_cast<Statistics*>(
-      arguments.operands.statistics)[int64_t{blockIdx.x} * kDim + threadIdx.x] = sum;
+  arguments.operands.statistics[int64_t{blockIdx.x} * kDim + threadIdx.x] = sum;
 }
 
 /// A block takes one KV head, and a thread one column.
 __global__ void head_statistics_kernel(const __grid_constant__ QuantisedOperands operands) {
   const int chunks = num_chunks(operands);
-  const Statistics* column = reinterpret_cast<const Statistics*>(operands.statistics) +
-                             int64_t{blockIdx.x} * chunks * blockDim.x + threadIdx.x;
-  Statistics sum{};
+  const ColumnStatistics* column =
+      operands.statistics + int64_t{blockIdx.x} * chunks * blockDim.x + threadIdx.x;
+  ColumnStatistics sum{};
 #pragma unroll 16
   for (int chunk = 0; chunk < chunks; ++chunk) sum.add(column[int64_t{chunk} * blockDim.x]);
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -363,24 +364,21 @@ QuantisedOperands QuantisedOperands::in(void* memory, const AttentionParams& par
   QuantisedOperands operands{.query_slots = slots(params.mask.queries),
                              .key_slots = slots(params.mask.keys),
                              .kv_heads = params.heads.count_on(Side::kKeys)};
-  const auto take = [&]<class T>(T*& array, size_t count) {
-    array = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(memory) + operands.bytes);
-    operands.bytes += (count * sizeof(T) + kCoreBytes - 1) / kCoreBytes * kCoreBytes;
-  };
   const size_t dim = padded_head_dim(params);
   const size_t batch = params.batch;
   const size_t kv_heads = batch * operands.kv_heads;
   const size_t queries = batch * params.heads.count * operands.query_slots * kSlotTokens;
   const size_t keys = kv_heads * operands.key_slots * kSlotTokens;
-  take(operands.q, queries * dim);
-  take(operands.k, keys * dim);
-  take(operands.v, keys * value_rows(dim));
-  take(operands.query_scales, queries);
-  take(operands.key_scales, keys);
-  take(operands.key_means, kv_heads * dim);
-  take(operands.value_scales, kv_heads * dim);
-  take(operands.statistics,
-       kv_heads * num_chunks(operands) * dim * sizeof(Statistics) / sizeof(float));
+  WorkspaceCursor cursor(memory);
+  operands.q = cursor.take<uint8_t>(queries * dim);
+  operands.k = cursor.take<uint8_t>(keys * dim);
+  operands.v = cursor.take<uint8_t>(keys * value_rows(dim));
+  operands.query_scales = cursor.take<QueryScale>(queries);
+  operands.key_scales = cursor.take<float>(keys);
+  operands.key_means = cursor.take<float>(kv_heads * dim);
+  operands.value_scales = cursor.take<float>(kv_heads * dim);
+  operands.statistics = cursor.take<ColumnStatistics>(kv_heads * num_chunks(operands) * dim);
+  operands.bytes = cursor.bytes();
   return operands;
 }
 

@@ -34,16 +34,18 @@ struct alignas(8) QueryScale {
   float offset;  ///< The score against the keys' mean. Only the log-sum-exp needs it.
 };
 
+struct ColumnStatistics;
+
 struct QuantisedOperands {
   /// INT8 [heads, slots, 2, dim / 16] cores. The keys lack their mean, and both are rotated.
   uint8_t *q, *k;
-  uint8_t* v;                  ///< E4M3 [heads, slots, value_rows, 16 places].
-  QueryScale* query_scales;    ///< [heads, slots, 16 rows]
-  float* key_scales;           ///< [heads, slots, 16 places]
-  float* key_means;            ///< [heads, dim]
-  float* value_scales;         ///< [heads, dim]
-  float* statistics;           ///< What the last two are made of.
-  int query_slots, key_slots;  ///< Of each head: whole steps, with an empty slot.
+  uint8_t* v;                    ///< E4M3 [heads, slots, value_rows, 16 places].
+  QueryScale* query_scales;      ///< [heads, slots, 16 rows]
+  float* key_scales;             ///< [heads, slots, 16 places]
+  float* key_means;              ///< [heads, dim]
+  float* value_scales;           ///< [heads, dim]
+  ColumnStatistics* statistics;  ///< What the last two are made of.
+  int query_slots, key_slots;    ///< Of each head: whole steps, with an empty slot.
   int kv_heads;
   size_t bytes;
 
