@@ -71,7 +71,7 @@ Case with_odd_keys(Case problem, double outlier = 8) {
   return problem;
 }
 
-/// With any masks, and keys whose offsets the log-sum-exp must get back.
+/// With any masks that have 8-bit products, and keys whose offsets the log-sum-exp must get back.
 Case random_case(Random& random, Shape shape) {
   shape = varied(random, shape);
   shape.dim = random.pick({40, 64, 64, 100, 128, 128});
@@ -79,7 +79,7 @@ Case random_case(Random& random, Shape shape) {
   Case problem = Case::random(random, shape, random.pick({at::kBFloat16, at::kHalf}));
   AttentionOptions& options = problem.options;
   options.softcap = options.dropout = std::nullopt;
-  options.alibi_slopes = options.bias = options.dropout_seed = at::Tensor();
+  options.alibi_slopes = options.bias = options.dropout_seed = options.document_ids = at::Tensor();
   const at::Generator generator = at::detail::createCPUGenerator(random.between(0, 1000));
   const int64_t batch = problem.shape.batch;
   if (!options.layout && !options.sparsity && random.one_in(2)) {
@@ -217,6 +217,14 @@ TEST_F(EightBits, LeaveTheRowsThatDoNotSeeAWildQueryOrKey) {
   }
 }
 
+TEST_F(EightBits, KeepTheirBoundWithDocumentsWhoseKeysLieFarApart) {
+  Case problem({1, 1024, 2, 2, 128}, at::kHalf);
+  const at::Tensor ids = at::arange(1024).ge(500).to(at::kInt);
+  problem.options.document_ids = ids.unsqueeze(0);
+  problem.k.add_(ids.mul(100).view({1, -1, 1, 1}));
+  EXPECT_LT(error_of(problem), kGaussianError);
+}
+
 TEST_F(EightBits, GiveAHeadTheSameBitsBesideAnyOthers) {
   Case problem = with_odd_keys({{2, 1500, 6, 3, 128}, at::kBFloat16, {.deterministic = true}});
   const at::Tensor all = attend(problem).out;
@@ -232,15 +240,17 @@ TEST_F(EightBits, GiveWayToSixteenAndSaySo) {
     const AttentionOptions options = in_eight_bits(problem.options);
     const std::string text = flash_attention().explain(q, q, q, options);
     EXPECT_NE(text.find(reason), std::string::npos) << text;
-    EXPECT_EQ(
-        flash_attention()(q, q, q, options).equal(flash_attention()(q, q, q, problem.options)),
-        reason != "with 8-bit products");
+    EXPECT_EQ(flash_attention()(q, q, q, options)
+                  .equal(flash_attention()(q, q, q, on_device(problem.options))),
+              reason != "with 8-bit products");
   };
   const Shape shape{1, 200, 2, 2, 64};
   expect({shape, at::kHalf}, "with 8-bit products");
   expect({shape, at::kHalf, {.softcap = 30}}, "no 8-bit products with softcap");
   expect({shape, at::kHalf, {.top_k = TopK{2, 1, 64}}},
          "no 8-bit products with a selection by token");
+  expect({shape, at::kHalf, {.document_ids = at::arange(200).ge(70).to(at::kInt).unsqueeze(0)}},
+         "no 8-bit products with document_ids");
   expect({{1, 200, 2, 2, 136}, at::kHalf}, "no 8-bit products at head dims above 128");
   expect({shape, at::kHalf, {.kernel = Kernel::kPortable}}, "portable kernel, which has no 8-bit");
 }
@@ -267,10 +277,9 @@ TEST(EightBitsOnMeshes, MatchFloat64) {
     std::optional<Sharding> sharding;
     if (shape.keys == shape.length) {
       const at::Tensor tokens = problem.q.select(3, 0).select(2, 0).to(device(), at::kLong);
-      sharding = shard_batch(on, {.tokens = tokens,
-                                  .key_mask = std::exchange(options.key_mask, {}),
-                                  .document_ids = std::exchange(options.document_ids, {})})
-                     .sharding;
+      sharding =
+          shard_batch(on, {.tokens = tokens, .key_mask = std::exchange(options.key_mask, {})})
+              .sharding;
     }
     const auto shard = [&](const at::Tensor& whole) {
       return sharding ? sharding->shard(whole) : whole.tensor_split(ranks, 1)[world_rank()];

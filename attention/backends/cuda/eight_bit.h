@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "attention/backends/cuda/per_token.h"
 #include "attention/spec/spec.h"
 
 namespace seqweave::attention {
@@ -15,10 +16,12 @@ inline std::string_view eight_bit_refusal(const AttentionSpec& spec) {
       options.dropout.value() > 0) {
     return "with softcap, alibi_slopes, a bias or dropout";
   }
-  if ((options.selection && options.selection->query_block == 1) ||
-      (options.top_k && options.top_k->query_block == 1)) {
+  // `explain` sees a rule before it has chosen.
+  if (selects_per_token(spec) || (options.top_k && options.top_k->query_block == 1)) {
     return "with a selection by token";
   }
+  // A head's keys lose one mean, which may be far from each document's own.
+  if (options.document_ids.defined()) return "with document_ids";
   return std::max(spec.q.width, spec.v.width) > 128 ? "at head dims above 128" : "";
 }
 
