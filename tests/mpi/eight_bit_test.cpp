@@ -118,6 +118,13 @@ TEST_F(EightBits, KeepTheirBoundWithOddKeysAndManyKeys) {
   }
 }
 
+TEST_F(EightBits, LetTheErrorsOfValuesCancelUnderEvenWeights) {
+  Case even({1, 16, 4, 4, 128, 1024}, at::kBFloat16);
+  even.q.zero_();
+  // Rounding each to the nearest gives 0.026.
+  EXPECT_LT(error_of(even), 0.02);
+}
+
 TEST_F(EightBits, MatchFloat64UnderAnyMask) {
   Random random(160);
   for (int trial = 0; trial < 60; ++trial) {

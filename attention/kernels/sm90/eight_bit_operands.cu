@@ -303,6 +303,28 @@ __global__ __launch_bounds__(2 * kDim) void round_rows_kernel(
   }
 }
 
+__device__ __forceinline__ float nearest_e4m3(float value) {
+  uint32_t halves;
+  asm("{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, %1, %1;"
+      " cvt.rn.f16x2.e4m3x2 %0, pair; }"
+      : "=r"(halves)
+      : "f"(value));
+  return ptx::unpack<__half>(halves).x;
+}
+
+/// Leans each of a column's values against the rounding errors of those before, so that they cancel
+/// for a query that spreads its weight. None moves by more than half a step of its own.
+__device__ __forceinline__ void balance_errors(float (&values)[kSlotTokens]) {
+  float owed = 0;
+#pragma unroll
+  for (float& value : values) {
+    const float exact = value;
+    const float limit = fabsf(exact) / 32;
+    value += fminf(fmaxf(owed / 8, -limit), limit);
+    owed += exact - nearest_e4m3(value);
+  }
+}
+
 /// A thread transposes two columns of a slot.
 template <int kDim>
 __global__ __launch_bounds__(kThreads) void round_values_kernel(
@@ -329,9 +351,12 @@ __global__ __launch_bounds__(kThreads) void round_values_kernel(
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float inverse = 1 / operands.value_scales[head * kDim + column + i];
+    float x[kSlotTokens];
+#pragma unroll
+    for (int place = 0; place < kSlotTokens; ++place) x[place] = values[place][i] * inverse;
+    balance_errors(x);
     const auto word = [&](int place) {
-      return pack_e4m3(values[place][i] * inverse, values[place + 1][i] * inverse,
-                       values[place + 2][i] * inverse, values[place + 3][i] * inverse);
+      return pack_e4m3(x[place], x[place + 1], x[place + 2], x[place + 3]);
     };
     rows[column + i] = {word(0), word(4), word(8), word(12)};
   }
