@@ -152,7 +152,7 @@ struct EightBitBlock {
       wgmma::SummedTile<kDim / 16> product;
       Outline step;
       bool goes_on;
-      const auto await_keys = [&](uint32_t of) { pipe.streamed_tiles[kK].wait_until_full(of); };
+      const auto await_keys = [&] { pipe.streamed_tiles[kK].wait_until_full(n); };
       const auto start_scores = [&] {
         wgmma::start_bytes<kDim>(scores, Rows(q[slot - slot % kGroupSlots]), Rows(k[n % kStages]));
       };
@@ -161,7 +161,7 @@ struct EightBitBlock {
         wgmma::finish<0>(scores);
       };
       const auto open_step = [&] {
-        await_keys(n);
+        await_keys();
         start_scores();
         step = outline(n, slot);
       };
@@ -178,15 +178,16 @@ struct EightBitBlock {
         const auto weigh = [&](int part) { softmax.weigh(of_step, 2 * part, weights[part]); };
         if constexpr (kOverlaps) {
           // A warp's latencies, not the tensor cores, bound the speed. So all that can be done
-          // early is done between the exponentials, or while the next scores are under way.
+          // early is done between the weights, or while the next scores are under way.
           wgmma::for_each_step<kStepKeys>([&]<int kPart>(wgmma::DepthStep<kPart>) {
             weigh(kPart);
             wgmma::start_step<kPart>(product, weights[kPart], values);
             if (kPart == 1) turns.pass();
-            if (kPart == 1) step = outline(n, slot);
+            // Here the wait also keeps ptxas from putting off the products.
+            if (kPart == 1) await_keys();
           });
           start_scores();
-          await_keys(n + step.goes_on());
+          step = outline(n, slot);
         } else {
           wgmma::for_each_step<kStepKeys>(weigh);
           wgmma::pin(weights);
@@ -204,7 +205,6 @@ struct EightBitBlock {
       };
 
       open_step();
-      if constexpr (kOverlaps) await_keys(n + step.goes_on());
       await_scores();
 #pragma unroll 1
       do {

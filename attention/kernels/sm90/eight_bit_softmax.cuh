@@ -9,10 +9,25 @@
 
 namespace seqweave::kernels::sm90 {
 
+/// Rounds four floats, in units of 2^-24, into the bytes of one register. Negative ones give zero.
+__device__ __forceinline__ uint32_t pack_bytes(float a, float b, float c, float d) {
+  // That is the unit of a subnormal float16.
+  uint32_t packed;
+  asm("{ .reg .b32 low, high; cvt.rn.relu.f16x2.f32 low, %2, %1;"
+      " cvt.rn.relu.f16x2.f32 high, %4, %3; prmt.b32 %0, low, high, 0x6420; }"
+      : "=r"(packed)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return packed;
+}
+
 /// The tensor cores sum E4M3 products to only 13 bits, so each step's product starts from zero and
 /// is added to `out` in float32. That addition takes a factor for nothing, so each step has a shift
 /// of its own: its largest weight is exact, and a large score in another step, such as an attention
 /// sink's, cannot push its weights out of E4M3's narrow range.
+///
+/// Integer scores get no exponential. The byte of an E4M3 number is close to 8 times its logarithm,
+/// so a weight's byte is a linear function of its score. That is off by up to 4%, and by nothing on
+/// average if the largest weight is 448.
 template <int kColumns>
 class TwoLevelSoftmax {
  public:
@@ -36,7 +51,11 @@ class TwoLevelSoftmax {
       const float own = __fmaf_rd(static_cast<float>(top), row.step_scale, -kTopWeightBase2);
       const auto other = [&](int lanes) { return __shfl_xor_sync(ptx::kAllLanes, own, lanes); };
       row.step_shift = fmaxf(fmaxf(fmaxf(own, -FLT_MAX), other(1)), fmaxf(other(2), other(3)));
+      if constexpr (std::is_same_v<Scores, wgmma::IntegerTile>)
+        row.bytes = ByteLine::through(top, own - row.step_shift, row.step_scale);
+      row.step_factor = ptx::exp2(row.step_shift - row.shift);
     }
+    lacks_room_ = __any_sync(ptx::kAllLanes, rows_[0].passes() | rows_[1].passes());
   }
 
   /// That step's weights for the two slots from `first` on, as the left operand of a product.
@@ -46,20 +65,22 @@ class TwoLevelSoftmax {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const Row& row = rows_[n % 2];
-      const auto weight = [&](int i) {
-        const float score = scores.at[0][first + n / 2].x[n % 2 * 2 + i];
-        return ptx::exp2(fmaf(score, row.step_scale, -row.step_shift));
-      };
-      weights[n] = pack_e4m3(weight(0), weight(1), weight(4), weight(5));
+      const auto score = [&](int i) { return scores.at[0][first + n / 2].x[n % 2 * 2 + i]; };
+      if constexpr (std::is_same_v<Scores, wgmma::IntegerTile>) {
+        const auto byte = [&](int i) { return row.bytes.at(score(i)); };
+        weights[n] = pack_bytes(byte(0), byte(1), byte(4), byte(5));
+      } else {
+        const auto weight = [&](int i) {
+          return ptx::exp2(fmaf(score(i), row.step_scale, -row.step_shift));
+        };
+        weights[n] = pack_e4m3(weight(0), weight(1), weight(4), weight(5));
+      }
     }
   }
 
   /// Gets ready for that step's product, which need not be finished.
   __device__ __forceinline__ void make_room() {
-    if (__builtin_expect(__any_sync(ptx::kAllLanes, rows_[0].passes() | rows_[1].passes()), 0))
-      out.scale_rows({{rows_[0].raise(), rows_[1].raise()}});
-#pragma unroll
-    for (Row& row : rows_) row.step_factor = ptx::exp2(row.step_shift - row.shift);
+    if (__builtin_expect(lacks_room_, 0)) out.scale_rows({{rows_[0].raise(), rows_[1].raise()}});
   }
 
   __device__ __forceinline__ void add(const wgmma::SummedTile<kColumns>& product) {
@@ -101,19 +122,47 @@ class TwoLevelSoftmax {
     }
   }
 
-  static constexpr float kTopWeightBase2 = 8;
-  /// How far a step's shift may pass that of `out`. Float32 has room for it.
-  static constexpr float kMarginBase2 = 32;
+  /// A step's largest weight is 448.
+  static constexpr float kTopWeightBase2 = 8.807355F;
+  /// With which a step's product may be added to `out`. Float32 has room for it.
+  static constexpr float kLargestFactor = 0x1p32F;
+
+  /// From a lane's integer scores to the bytes of their weights, as `pack_bytes` takes them.
+  struct ByteLine {
+    int top = 0;
+    float slope = 0;
+    float top_byte = 0;
+
+    /// The lane's `top` lies `gap` from the row's, and a unit is worth `scale`, both in base 2.
+    __device__ __forceinline__ static ByteLine through(int top, float gap, float scale) {
+      constexpr float kByte = 0x1p-24F;
+      // Where the limit acts, rounding q and k has moved each score by several doublings anyway.
+      const float slope = fminf(scale * 8, 0.5F);
+      return {top, slope, fmaf(fmaxf(gap, -16), 8 * kByte, 126 * kByte)};
+    }
+
+    /// A distance has the bits of a subnormal float with as many units of 2^-149, so it needs no
+    /// conversion.
+    __device__ __forceinline__ float at(int score) const {
+      float byte;
+      // In PTX, so that no compiler flag can flush it to zero.
+      asm("fma.rn.f32 %0, %1, %2, %3;"
+          : "=f"(byte)
+          : "f"(__int_as_float(top - score)), "f"(slope * -0x1p125F), "f"(top_byte));
+      return byte;
+    }
+  };
 
   struct Row {
     float scale;
     float shift = -FLT_MAX;  ///< Of `out` and `sum`.
-    float sum = 0;
-    float step_scale = 0;  ///< With that of the keys.
+    float sum = 0 * scale;   ///< NaN for a query that is not finite: its bytes would not tell.
+    float step_scale = 0;    ///< With that of the keys.
     float step_shift = 0;
     float step_factor = 0;  ///< From the shift of the step to that of `out`.
+    ByteLine bytes{};
 
-    __device__ __forceinline__ bool passes() const { return step_shift - shift > kMarginBase2; }
+    __device__ __forceinline__ bool passes() const { return step_factor > kLargestFactor; }
 
     /// Returns the row's correction. No other row has a say, so none can change this one's bits.
     __device__ __forceinline__ float raise() {
@@ -121,11 +170,13 @@ class TwoLevelSoftmax {
       const float factor = ptx::exp2(shift - raised);
       shift = raised;
       sum *= factor;
+      step_factor = ptx::exp2(step_shift - shift);
       return factor;
     }
   };
 
   Row rows_[2];
+  bool lacks_room_ = false;
 };
 
 }  // namespace seqweave::kernels::sm90

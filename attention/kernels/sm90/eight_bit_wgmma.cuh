@@ -11,11 +11,12 @@ template <int kDepthBytes, int kRowBytes>
 struct CoreOperand {
   /// What each 32 of the depth add to the descriptor.
   static constexpr int kStep = 2 * kDepthBytes / 16;
-  uint64_t descriptor;
+  /// The descriptor's words. They are apart, so that a step's addition needs no carry.
+  static constexpr uint32_t kHigh = kRowBytes / 16;
+  uint32_t low;
 
   __device__ __forceinline__ explicit CoreOperand(const void* first)
-      : descriptor(uint64_t{kRowBytes / 16} << 32 |
-                   (ptx::shared_address(first) / 16 | kDepthBytes / 16 << 16)) {}
+      : low(ptx::shared_address(first) / 16 | kDepthBytes / 16 << 16) {}
 };
 
 /// 128 columns of INT32 accumulators, which lie as those of a `RegisterTile` do.
@@ -40,18 +41,20 @@ struct SummedTile {
   SEQWEAVE_EIGHT(as, 0), SEQWEAVE_EIGHT(as, 1), SEQWEAVE_EIGHT(as, 2), SEQWEAVE_EIGHT(as, 3)
 #define SEQWEAVE_AS128(as) SEQWEAVE_AS64(as), \
   SEQWEAVE_EIGHT(as, 4), SEQWEAVE_EIGHT(as, 5), SEQWEAVE_EIGHT(as, 6), SEQWEAVE_EIGHT(as, 7)
+#define SEQWEAVE_CORES(name, low, high) " .reg .b64 " name "; mov.b64 " name ", {%" #low ", %" #high "};"
+#define SEQWEAVE_WORDS(x, X) "r"(x.low + kStep * X::kStep), "n"(X::kHigh)
 #define SEQWEAVE_INT8(as, adds) \
-  asm volatile("{" SEQWEAVE_DESCRIPTOR("a", 64, 65) SEQWEAVE_DESCRIPTOR("b", 66, 67) \
+  asm volatile("{" SEQWEAVE_CORES("a", 64, 65) SEQWEAVE_CORES("b", 66, 67) \
                " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8" \
                " {" SEQWEAVE_NAMES128 "}, a, b, " #adds "; }" \
                : SEQWEAVE_AS128(as) \
-               : "l"(a.descriptor), "n"(kStep * A::kStep), "l"(b.descriptor), "n"(kStep * B::kStep))
+               : SEQWEAVE_WORDS(a, A), SEQWEAVE_WORDS(b, B))
 #define SEQWEAVE_E4M3(as, adds, dim, n, sum_names, left_names, i0, i1) \
-  asm volatile("{" SEQWEAVE_DESCRIPTOR("b", i0, i1) \
+  asm volatile("{" SEQWEAVE_CORES("b", i0, i1) \
                " wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3" \
                " {" SEQWEAVE_NAMES##dim ", " sum_names "}, {" left_names "}, b, " #adds ", 1, 1; }" \
                : SEQWEAVE_AS##dim(as), as(sums[0]), as(sums[1]), as(sums[2]), as(sums[3]) \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor), "n"(kStep * B::kStep))
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), SEQWEAVE_WORDS(b, B))
 #define SEQWEAVE_E4M3_AT_ANY_WIDTH(as, adds) \
   if constexpr (kColumns == 4) \
     SEQWEAVE_E4M3(as, adds, 64, 72, "%32, %33, %34, %35", "%36, %37, %38, %39", 40, 41); \
