@@ -56,6 +56,7 @@ struct EightBitBlock {
   uint8_t k[kStages][kStepSlots][kSlotTokens * kDim];
   uint8_t v[kStages][kStepSlots][kSlotTokens * value_rows(kDim)];
   float key_scales[kStages][kStepSlots][kSlotTokens];
+  uint32_t full_core[kLanes];  ///< For the scores' bias.
   Pipe pipe;
 
   __device__ __forceinline__ void produce(const EightBitArguments& arguments) {
@@ -67,6 +68,9 @@ struct EightBitBlock {
           const int held = item.owned.numbers[lane() % V::kOwnedSlots];
           const int number = held < 0 ? operands.query_slots - 1 : held;
           const int64_t index = operands.first_query_slot(params, item.sample, item.head) + number;
+          full_core[lane()] = ~0U;
+          ptx::fence_async_proxy();
+          __syncwarp();
           expect_bytes(barrier, sizeof q);
           load_run(q, operands.q, index, run_length<V::kOwnedSlots>(number), barrier);
         },
@@ -113,13 +117,16 @@ struct EightBitBlock {
     return {flags, scale, __all_sync(ptx::kAllLanes, is_shared & is_whole) != 0};
   }
 
+  /// They lack a factor of 2^22.
   __device__ __forceinline__ RegisterTile<1, kStepSlots> scaled(const wgmma::IntegerTile& products,
                                                                 uint32_t n) const {
     RegisterTile<1, kStepSlots> scores;
     scores.for_each([&](float& score, int, int column, int i) {
       const float4 four = scales_of_step(n)[4 * column + lane() % 4];
       const float scales[] = {four.x, four.y, four.z, four.w};
-      score = static_cast<float>(products.at[0][column].x[i]) * scales[i / 4 * 2 + i % 2];
+      constexpr float kBias = wgmma::IntegerTile::kBias * 0x1p-22F;
+      score =
+          wgmma::scale_integer(products.at[0][column].x[i], 1, -kBias) * scales[i / 4 * 2 + i % 2];
     });
     return scores;
   }
@@ -154,7 +161,8 @@ struct EightBitBlock {
       bool goes_on;
       const auto await_keys = [&] { pipe.streamed_tiles[kK].wait_until_full(n); };
       const auto start_scores = [&] {
-        wgmma::start_bytes<kDim>(scores, Rows(q[slot - slot % kGroupSlots]), Rows(k[n % kStages]));
+        wgmma::start_bytes<kDim>(scores, Rows(q[slot - slot % kGroupSlots]), Rows(k[n % kStages]),
+                                 full_core);
       };
       const auto await_scores = [&] {
         pipe.streamed_tiles[kV].wait_until_full(n);
@@ -181,13 +189,12 @@ struct EightBitBlock {
           // early is done between the weights, or while the next scores are under way.
           wgmma::for_each_step<kStepKeys>([&]<int kPart>(wgmma::DepthStep<kPart>) {
             weigh(kPart);
-            wgmma::start_step<kPart>(product, weights[kPart], values);
-            if (kPart == 1) turns.pass();
             // Here the wait also keeps ptxas from putting off the products.
             if (kPart == 1) await_keys();
+            wgmma::start_step<kPart>(product, weights[kPart], values);
+            if (kPart == 1) turns.pass();
           });
           start_scores();
-          step = outline(n, slot);
         } else {
           wgmma::for_each_step<kStepKeys>(weigh);
           wgmma::pin(weights);
@@ -198,6 +205,7 @@ struct EightBitBlock {
         softmax.make_room();
         wgmma::finish<kOverlaps ? 1 : 0>(product);
         release_if(goes_on, n - 1);
+        if constexpr (kOverlaps) step = outline(n, slot);
         softmax.add(product);
         wgmma::pin(softmax.out);
         if constexpr (!kOverlaps) open_step();
@@ -217,7 +225,7 @@ struct EightBitBlock {
           auto floats = scaled(scores, n);
           if ((step.flags >> slot & 1) == 0)
             item.owned.hide(floats, params.mask, item.sample, slot, pipe.step(n).slots);
-          advance(floats, 1);
+          advance(floats, 0x1p22F);
         }
       } while (goes_on);
       pipe.owned_tiles.release(items);

@@ -38,9 +38,11 @@ class TwoLevelSoftmax {
       : rows_{{scale_0}, {scale_1}} {}
 
   /// Finds the shifts of a step. This lane's scores, which are integers or floats, still lack the
-  /// factor `key_scale`. Only with a factor of 1 may any be -inf.
+  /// factor `key_scale`. Floats may be -inf.
   template <class Scores>
   __device__ __forceinline__ void look_at(const Scores& scores, float key_scale) {
+    constexpr bool kAreIntegers = std::is_same_v<Scores, wgmma::IntegerTile>;
+    constexpr int kBias = kAreIntegers ? wgmma::IntegerTile::kBias : 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto top = largest<0, 4 * kStepSlots>(
@@ -48,12 +50,13 @@ class TwoLevelSoftmax {
       Row& row = rows_[half];
       row.step_scale = row.scale * key_scale;
       // Rounded down, so that even a huge score's weight is not lost. It saturates instead.
-      const float own = __fmaf_rd(static_cast<float>(top), row.step_scale, -kTopWeightBase2);
+      const float own =
+          __fmaf_rd(static_cast<float>(top - kBias), row.step_scale, -kTopWeightBase2);
       const auto other = [&](int lanes) { return __shfl_xor_sync(ptx::kAllLanes, own, lanes); };
       row.step_shift = fmaxf(fmaxf(fmaxf(own, -FLT_MAX), other(1)), fmaxf(other(2), other(3)));
-      if constexpr (std::is_same_v<Scores, wgmma::IntegerTile>)
-        row.bytes = ByteLine::through(top, own - row.step_shift, row.step_scale);
       row.step_factor = ptx::exp2(row.step_shift - row.shift);
+      if constexpr (kAreIntegers)
+        row.bytes = ByteLine::through(top, own - row.step_shift, row.step_scale);
     }
     lacks_room_ = __any_sync(ptx::kAllLanes, rows_[0].passes() | rows_[1].passes());
   }
@@ -129,27 +132,23 @@ class TwoLevelSoftmax {
 
   /// From a lane's integer scores to the bytes of their weights, as `pack_bytes` takes them.
   struct ByteLine {
-    int top = 0;
     float slope = 0;
-    float top_byte = 0;
+    float start = 0;
 
     /// The lane's `top` lies `gap` from the row's, and a unit is worth `scale`, both in base 2.
     __device__ __forceinline__ static ByteLine through(int top, float gap, float scale) {
       constexpr float kByte = 0x1p-24F;
-      // Where the limit acts, rounding q and k has moved each score by several doublings anyway.
-      const float slope = fminf(scale * 8, 0.5F);
-      return {top, slope, fmaf(fmaxf(gap, -16), 8 * kByte, 126 * kByte)};
+      constexpr float kTopByte = 126 * kByte;
+      constexpr float kDoubling = 8 * kByte;
+      // Beyond this, `start` is too coarse to keep the top from the byte of NaN. Rounding q and k
+      // has then moved each score by several doublings anyway.
+      constexpr float kLargestScale = 1.F / 16;
+      const float slope = fminf(scale, kLargestScale) * (kDoubling * 0x1p22F);
+      return {slope, wgmma::scale_integer(top, -slope, fmaf(fmaxf(gap, -16), kDoubling, kTopByte))};
     }
 
-    /// A distance has the bits of a subnormal float with as many units of 2^-149, so it needs no
-    /// conversion.
     __device__ __forceinline__ float at(int score) const {
-      float byte;
-      // In PTX, so that no compiler flag can flush it to zero.
-      asm("fma.rn.f32 %0, %1, %2, %3;"
-          : "=f"(byte)
-          : "f"(__int_as_float(top - score)), "f"(slope * -0x1p125F), "f"(top_byte));
-      return byte;
+      return wgmma::scale_integer(score, slope, start);
     }
   };
 

@@ -21,10 +21,24 @@ struct CoreOperand {
 
 /// 128 columns of INT32 accumulators, which lie as those of a `RegisterTile` do.
 struct IntegerTile {
+  /// Keeps each from being negative. Its bits are then those of a subnormal float with the same
+  /// number of units, so it needs no conversion.
+  static constexpr int kBias = 32 * 255 * 255;
+
   struct {
     int x[Fragment::kSize];
   } at[1][8];
 };
+
+/// integer * 2^-22 * factor + term, for one of those accumulators and a factor below 2.
+__device__ __forceinline__ float scale_integer(int integer, float factor, float term) {
+  float result;
+  // In PTX, so that no compiler flag can flush it to zero.
+  asm("fma.rn.f32 %0, %1, %2, %3;"
+      : "=f"(result)
+      : "f"(__int_as_float(integer)), "f"(factor * 0x1p127F), "f"(term));
+  return result;
+}
 
 /// The product of weights with values that end in a core of ones.
 template <int kColumns>
@@ -43,9 +57,9 @@ struct SummedTile {
   SEQWEAVE_EIGHT(as, 4), SEQWEAVE_EIGHT(as, 5), SEQWEAVE_EIGHT(as, 6), SEQWEAVE_EIGHT(as, 7)
 #define SEQWEAVE_CORES(name, low, high) " .reg .b64 " name "; mov.b64 " name ", {%" #low ", %" #high "};"
 #define SEQWEAVE_WORDS(x, X) "r"(x.low + kStep * X::kStep), "n"(X::kHigh)
-#define SEQWEAVE_INT8(as, adds) \
+#define SEQWEAVE_INT8(as, adds, type) \
   asm volatile("{" SEQWEAVE_CORES("a", 64, 65) SEQWEAVE_CORES("b", 66, 67) \
-               " wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8" \
+               " wgmma.mma_async.sync.aligned.m64n128k32.s32." type "." type \
                " {" SEQWEAVE_NAMES128 "}, a, b, " #adds "; }" \
                : SEQWEAVE_AS128(as) \
                : SEQWEAVE_WORDS(a, A), SEQWEAVE_WORDS(b, B))
@@ -61,11 +75,11 @@ struct SummedTile {
   else SEQWEAVE_E4M3(as, adds, 128, 136, "%64, %65, %66, %67", "%68, %69, %70, %71", 72, 73)
 
 // The first step only writes its accumulators, whose registers are therefore free until then.
-template <int kStep, class A, class B>
+template <int kStep, bool kIsBias, class A, class B>
 __device__ __forceinline__ void multiply_bytes(IntegerTile& tile, A a, B b) {
   auto& c = tile.at[0];
-  if constexpr (kStep == 0) SEQWEAVE_INT8("=r", 0);
-  else SEQWEAVE_INT8("+r", 1);
+  if constexpr (kIsBias) SEQWEAVE_INT8("=r", 0, "u8");
+  else SEQWEAVE_INT8("+r", 1, "s8");
 }
 
 /// Starts one step of a product, as a group. `a` must not change until that is done.
@@ -89,11 +103,15 @@ __device__ __forceinline__ void for_each_step(Visit visit) {
   }(std::make_integer_sequence<int, kDepth / 32>{});
 }
 
-/// Starts c = a * b as one group.
+/// Starts c = kBias + a * b as one group. `full_core` holds bytes of 255.
 template <int kDepth, class A, class B>
-__device__ __forceinline__ void start_bytes(IntegerTile& c, A a, B b) {
+__device__ __forceinline__ void start_bytes(IntegerTile& c, A a, B b, const void* full_core) {
+  static_assert(kDepth * 127 * 127 <= IntegerTile::kBias);
+  const CoreOperand<0, 0> full(full_core);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  for_each_step<kDepth>([&]<int kStep>(DepthStep<kStep>) { multiply_bytes<kStep>(c, a, b); });
+  multiply_bytes<0, true>(c, full, full);
+  for_each_step<kDepth>(
+      [&]<int kStep>(DepthStep<kStep>) { multiply_bytes<kStep, false>(c, a, b); });
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
