@@ -49,6 +49,7 @@ add_library(seqweave_kernels OBJECT
   kernels/sm80/key_value_gradient.cu
   kernels/sm80/query_gradient.cu
   kernels/sm80/row_statistics.cu
+  kernels/top_k/screen.cu
   kernels/top_k/top_k.cu)
 target_link_libraries(seqweave_kernels PRIVATE seqweave_internal)
 seqweave_check_ptxas(seqweave_kernels)

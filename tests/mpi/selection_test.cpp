@@ -58,6 +58,26 @@ TEST_F(Selections, KeepTheBestOfManyBlocks) {
   }
 }
 
+// A GPU settles most rows with 16-bit products. Here the keys differ so little that those cannot
+// settle some rows, or any.
+TEST_F(Selections, ChooseAlikeInEveryTypeAmongCloseScores) {
+  for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+    for (const int64_t dim : {40, 128}) {
+      for (const double spread : {1.0, 0.004, 0.0}) {
+        SCOPED_TRACE(fmt::format("dim {}, spread {}", dim, spread));
+        Case problem({2, 140, 2, 1, dim, 700}, type, {.causal = true, .top_k = TopK{5, 1, 16}});
+        problem.k = problem.k.mul(spread).add(problem.v.narrow(1, 0, 1));
+        Case wide = problem;
+        for (at::Tensor* x : {&wide.q, &wide.k, &wide.v, &wide.grad_out}) *x = x->to(at::kFloat);
+        const at::Tensor out = run_local(flash_attention(), problem)[0].to(at::kFloat);
+        const at::Tensor expected = run_local(flash_attention(), wide)[0];
+        // One wrong block moves a row by 0.1 or more.
+        EXPECT_LT(out.sub(expected).abs().max().item<float>(), 0.02);
+      }
+    }
+  }
+}
+
 TEST(SelectionsOnMeshes, MatchFloat64) {
   if (world_size() == 1) GTEST_SKIP() << "needs several ranks";
   const AttentionFunction hand_on = [](auto&&... arguments) {

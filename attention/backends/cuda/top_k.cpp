@@ -95,7 +95,9 @@ bool choose_on_gpu(const AttentionSpec& spec, const at::Tensor& queries,
   for_each_run(queries, rows, [&](const top_k::Rows& part, int64_t first) {
     params.queries = part;
     params.chosen = best.data_ptr<int>() + first * params.k;
-    check_launch(top_k::choose(params, KernelCall::stream()));
+    const at::Tensor workspace =
+        best.new_empty({static_cast<int64_t>(top_k::workspace_bytes(params))}, at::kByte);
+    check_launch(top_k::choose(params, workspace.data_ptr(), KernelCall::stream()));
   });
   return true;
 }

@@ -15,6 +15,11 @@ __device__ __forceinline__ uint32_t rank_of(float score) {
   return score < 0 ? ~bits : bits | 1U << 31;
 }
 
+/// Of a rank that a finite score has.
+__device__ __forceinline__ float score_of(uint32_t rank) {
+  return __uint_as_float(rank >> 31 != 0 ? rank ^ 1U << 31 : ~rank);
+}
+
 /// A heap with the worst block at its root. Its entries lie kStride apart.
 template <int kStride>
 class BestBlocks {
@@ -32,6 +37,8 @@ class BestBlocks {
   __device__ void replace_worst(uint32_t rank, int block) {
     sink(0, uint64_t{rank} << 32 | ~static_cast<uint32_t>(block));
   }
+
+  __device__ void remove_worst() { sink(0, at(--k_)); }
 
   /// In rising order. It uses the heap up.
   __device__ void write(int* blocks) {

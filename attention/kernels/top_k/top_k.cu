@@ -1,7 +1,8 @@
 // A block scores 64 rows against 64 key blocks at a time, and keeps only each row's best.
 #include "attention/kernels/common/launch.cuh"
-#include "attention/kernels/top_k/best_blocks.cuh"
-#include "attention/kernels/top_k/top_k.h"
+#include "attention/kernels/status.h"
+#include "attention/kernels/top_k/rows.cuh"
+#include "attention/kernels/top_k/screen.h"
 
 namespace seqweave::kernels::top_k {
 namespace {
@@ -82,43 +83,8 @@ struct ChoiceShared {
     uint32_t ranks[kTile][kTile + 1];
   };
   double inverse_counts[kTile];
+  int rows[kTile];  ///< Within the run. Past the end, the last one stands again.
   Interval blocks;  ///< That any row may choose.
-};
-
-/// Which key blocks a row may have.
-class RowRules {
- public:
-  __device__ RowRules(const ChoiceParams& params, int sample, int row) : params_(params) {
-    const int length = params.mask.sequence_length;
-    if (params.real_before != nullptr) real_before_ = params.real_before + sample * (length + 1L);
-    if (row >= params.queries.run.end) return;
-    const int first = row * params.query_block;
-    const int end = lesser(first + params.query_block, params.query_length);
-    reach_ = Interval{params.mask.reach(Side::kQueries, sample, first).begin,
-                      params.mask.reach(Side::kQueries, sample, end - 1).end}
-                 .intersect({0, length});
-    const int offset = length - params.query_length;
-    own = Interval{greater(first + offset, 0), end + offset}.in_units(params.key_block);
-    in_reach = reach_.in_units(params.key_block);
-  }
-
-  /// Of a block, among those positions.
-  __device__ int real_keys(int block, Interval within) const {
-    const Interval keys =
-        within.intersect({block * params_.key_block, (block + 1) * params_.key_block});
-    if (real_before_ == nullptr || keys.size() == 0) return keys.size();
-    return real_before_[keys.end] - real_before_[keys.begin];
-  }
-
-  __device__ bool sees(int block) const { return real_keys(block, reach_) > 0; }
-
-  Interval own{0, 0};
-  Interval in_reach{0, 0};
-
- private:
-  const ChoiceParams& params_;
-  const int* real_before_ = nullptr;
-  Interval reach_{0, 0};
 };
 
 /// The warps of a block stand in a square of this side. Sums of queries are few, so they need more
@@ -135,7 +101,7 @@ constexpr int kChoiceThreads = kTile / kWarpRows<Number> * kLanes;
 /// Leaves the ranks of a tile in shared memory.
 template <class Number>
 __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShared& shared,
-                                          int sample, int head, int first_row, int first_block) {
+                                          int sample, int head, int first_block) {
   const Rows& queries = params.queries;
   const int blocks = ceil_div(params.mask.sequence_length, params.key_block);
   const int64_t block_stride = int64_t{params.heads.count_on(Side::kKeys)} * queries.dim;
@@ -157,7 +123,7 @@ __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShar
 #pragma unroll
     for (int n = 0; n < kRows; ++n) {
       const int row = warp() * kRows + n;
-      of_queries[n] = values[lesser(first_row + row, queries.run.size() - 1) * queries.strides[1]];
+      of_queries[n] = values[shared.rows[row] * queries.strides[1]];
       of_keys[n] = sums[lesser(first_block + row, blocks - 1) * block_stride + column];
     }
     __syncthreads();
@@ -194,40 +160,30 @@ __device__ __forceinline__ void rank_tile(const ChoiceParams& params, ChoiceShar
 
 template <class Number>
 __global__ __launch_bounds__(kChoiceThreads<Number>) void choose_kernel(
-    const __grid_constant__ ChoiceParams params) {
+    const __grid_constant__ ChoiceParams params, const OpenRows open) {
   auto& shared = shared_memory<ChoiceShared>();
   const Interval run = params.queries.run;
   const int tiles = ceil_div(run.size(), kTile);
   const int first_row = (tiles - 1 - blockIdx.x % tiles) * kTile;
+  const int64_t sample_head = blockIdx.x / tiles;
+  const int count = open.counts != nullptr ? open.counts[sample_head] : run.size();
+  if (first_row >= count) return;
   const int head = blockIdx.x / tiles % params.heads.count;
   const int sample = blockIdx.x / tiles / params.heads.count;
   const int row = threadIdx.x;
-  const bool has_row = row < kTile && first_row + row < run.size();
-  const RowRules rules(params, sample, has_row ? run.begin + first_row + row : run.end);
-  BestBlocks<kTile> best(reinterpret_cast<uint64_t*>(&shared + 1) + row, params.k);
-
-  if (threadIdx.x == 0) shared.blocks = {INT_MAX, 0};
-  __syncthreads();
-  if (has_row) {
-    best.clear();
-    for (int block = rules.own.begin; block < rules.own.end; ++block) {
-      best.replace_worst(kFirstRank, block);
-    }
-    if (rules.in_reach.size() > 0) {
-      atomicMin(&shared.blocks.begin, rules.in_reach.begin);
-      atomicMax(&shared.blocks.end, rules.in_reach.end);
-    }
+  const bool has_row = row < kTile && first_row + row < count;
+  if (row < kTile) {
+    const int n = lesser(first_row + row, count - 1);
+    shared.rows[row] = open.counts != nullptr ? open.rows[sample_head * run.size() + n] : n;
   }
-  __syncthreads();
-
-  const Interval blocks = shared.blocks;
+  const RowRules rules(params, sample, has_row ? run.begin + shared.rows[row] : run.end);
+  BestBlocks<kTile> best(reinterpret_cast<uint64_t*>(&shared + 1) + row, params.k);
+  const Interval blocks = start_choice(rules, has_row, best, shared.blocks);
   for (int first = blocks.begin; first < blocks.end; first += kTile) {
     if (row < kTile) {
-      const int block = lesser(first + row, blocks.end - 1);
-      shared.inverse_counts[row] =
-          1.0 / greater(rules.real_keys(block, {0, params.mask.sequence_length}), 1);
+      shared.inverse_counts[row] = rules.inverse_count(lesser(first + row, blocks.end - 1));
     }
-    rank_tile<Number>(params, shared, sample, head, first_row, first);
+    rank_tile<Number>(params, shared, sample, head, first);
     if (!has_row) continue;
     // First all comparisons, so that the lanes make their few changes side by side.
     uint64_t better = 0;
@@ -243,10 +199,7 @@ __global__ __launch_bounds__(kChoiceThreads<Number>) void choose_kernel(
       }
     }
   }
-  if (!has_row) return;
-  best.write(params.chosen +
-             (int64_t{sample} * params.heads.count + head) * params.chosen_head_stride +
-             int64_t{first_row + row} * params.k);
+  if (has_row) best.write(choice_of(params, sample_head, shared.rows[row]));
 }
 
 constexpr int kHeapBytes = kTile * sizeof(uint64_t);
@@ -274,13 +227,16 @@ cudaError_t add_block_sums(const SumParams& params, cudaStream_t stream) {
   });
 }
 
-cudaError_t choose(const ChoiceParams& params, cudaStream_t stream) {
+cudaError_t choose(const ChoiceParams& params, void* workspace, cudaStream_t stream) {
+  OpenRows open{};
+  SEQWEAVE_TRY(screen(params, workspace, open, stream));
   const Rows& queries = params.queries;
   const int64_t tiles =
       int64_t{queries.batch} * queries.heads * ceil_div(queries.run.size(), kTile);
   const int bytes = int{sizeof(ChoiceShared)} + params.k * kHeapBytes;
   return with_number(queries.type, [&]<class Number>(Number) {
-    return launch(choose_kernel<Number>, {tiles, kChoiceThreads<Number>, bytes}, stream, params);
+    return launch(choose_kernel<Number>, {tiles, kChoiceThreads<Number>, bytes}, stream, params,
+                  open);
   });
 }
 

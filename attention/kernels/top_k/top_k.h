@@ -1,8 +1,10 @@
-// TopK's sums and its choice, for sm_80 and later. Both work in float64, as the plain path does, so
-// they choose the same blocks.
+// TopK's sums and its choice, for sm_80 and later. Both give the results of float64, as the plain
+// path does, so they choose the same blocks.
 #pragma once
 
 #include <cuda_runtime_api.h>
+
+#include <cstddef>
 
 #include "attention/kernels/params.h"
 
@@ -47,8 +49,11 @@ struct ChoiceParams {
 /// The largest k on the current device; 0 if this build has no code for it.
 int most_blocks();
 
-// Each enqueues its kernel and returns the status of the launch.
+/// The workspace need not be initialised, and must be aligned to 16 bytes.
+size_t workspace_bytes(const ChoiceParams& params);
+
+// Each enqueues its kernels and returns the status of the launches.
 cudaError_t add_block_sums(const SumParams& params, cudaStream_t stream);
-cudaError_t choose(const ChoiceParams& params, cudaStream_t stream);
+cudaError_t choose(const ChoiceParams& params, void* workspace, cudaStream_t stream);
 
 }  // namespace seqweave::kernels::top_k
