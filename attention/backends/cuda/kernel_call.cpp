@@ -88,7 +88,8 @@ kernels::BlockSelection block_selection(const AttentionSpec& spec) {
     return static_cast<int>(std::min(block, slots * kernels::kSlotTokens));
   };
   kernels::Heads heads = heads_of(spec);
-  if (indices.size(1) == spec.num_heads) heads.group_size = 1;
+  const int64_t all_heads = selection.sharded ? spec.heads.count : spec.num_heads;
+  if (indices.size(1) == all_heads) heads.group_size = 1;
   if (indices.size(1) == 1) heads.group_size = static_cast<int>(spec.num_heads);
   return {.indices = indices.select(1, selection_head(spec, 0)).const_data_ptr(),
           .is_int64 = indices.scalar_type() == at::kLong,
@@ -212,9 +213,7 @@ void KernelCall::describe_mask(kernels::Mask& mask) {
     spans_ = spans_of(problem_.spec);
     mask.spans = static_cast<const kernels::Spans*>(spans_.const_data_ptr());
   }
-  if (options.selection && options.selection->query_block > 1) {
-    selection_ = block_selection(problem_.spec);
-  }
+  if (options.selection) selection_ = block_selection(problem_.spec);
 }
 
 kernels::GradientParams KernelCall::gradient_params() const {

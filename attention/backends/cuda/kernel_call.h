@@ -29,7 +29,7 @@ class KernelCall {
              const BackwardInputs& inputs);
 
   [[nodiscard]] const kernels::AttentionParams& params() const { return params_; }
-  /// Without indices unless the problem has a selection by blocks.
+  /// Without indices unless the problem has a selection.
   [[nodiscard]] const kernels::BlockSelection& selection() const { return selection_; }
   [[nodiscard]] kernels::GradientParams gradient_params() const;
   [[nodiscard]] std::shared_ptr<const DevicePlan> plan(kernels::Pass pass,
