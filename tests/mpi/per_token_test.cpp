@@ -18,16 +18,26 @@ Selection wild_selection(Random& random, const Shape& shape, int64_t heads, int6
   return {random.one_in(2) ? strided : strided.contiguous(), 1, key_block};
 }
 
-/// With any of the options that the kernels take.
-Case served_case(Random& random, Shape shape) {
+int64_t widest_head(Kernel kernel) {
+  return kernel == Kernel::kHopper ? 256 : 128;
+}
+
+/// With any of the options that the kernel takes.
+Case served_case(Random& random, Shape shape, Kernel kernel) {
   shape = varied(random, shape);
-  shape.value_dim = std::min<int64_t>(shape.value_dim, 128);
+  shape.dim = std::min(shape.dim, widest_head(kernel));
+  shape.value_dim = std::min(shape.value_dim, widest_head(kernel));
   Case problem = Case::random(random, shape, random.pick({at::kBFloat16, at::kHalf}));
   AttentionOptions& options = problem.options;
+  options.kernel = kernel;
   options.layout.reset();
   options.sparsity.reset();
-  options.softcap = options.dropout = std::nullopt;
-  options.dropout_seed = options.bias = options.alibi_slopes = at::Tensor();
+  options.bias = at::Tensor();
+  // Otherwise few cases would reach the kernels for plain terms.
+  if (random.one_in(2)) {
+    options.softcap = options.dropout = std::nullopt;
+    options.dropout_seed = options.alibi_slopes = at::Tensor();
+  }
   options.deterministic = random.one_in(3);
   if (random.one_in(4)) options.seen_by = random_spans(random, problem.shape);
   options.selection = wild_selection(
@@ -43,12 +53,60 @@ INSTANTIATE_TEST_SUITE_P(Kernels, PerToken, testing::Values(Kernel::kHopper, Ker
 
 TEST_P(PerToken, MatchesFloat64) {
   Random random(140);
-  for (int trial = 0; trial < 60; ++trial) {
+  for (int trial = 0; trial < 70; ++trial) {
     SCOPED_TRACE(trial);
     const int64_t kv_heads = random.between(1, 2);
     const int64_t group = random.pick({1, 1, 2, 3, 6, 8, 32});
-    check(served_case(random, {random.between(1, 2), random.between(1, group > 6 ? 150 : 400),
-                               kv_heads * group, kv_heads, random.pick({20, 64, 72, 128, 128})}));
+    check(served_case(random,
+                      {random.between(1, 2), random.between(1, group > 6 ? 150 : 400),
+                       kv_heads * group, kv_heads, random.pick({20, 64, 72, 128, 128, 192, 256})},
+                      GetParam()));
+  }
+}
+
+TEST_P(PerToken, AppliesSoftcapAlibiAndDropoutAloneAndTogether) {
+  Random random(145);
+  for (const int64_t dim : {int64_t{64}, widest_head(GetParam())}) {
+    for (const int terms : {1, 2, 4, 7}) {
+      Case problem({2, 150, 4, 2, dim, 260}, at::kBFloat16, {.causal = true});
+      AttentionOptions& options = problem.options;
+      if ((terms & 1) != 0) options.softcap = 1.5;
+      if ((terms & 2) != 0) options.alibi_slopes = at::arange(8).view({2, 4}).mul(0.01);
+      if ((terms & 4) != 0) {
+        options.dropout = 0.3;
+        options.dropout_seed = at::zeros({1}, at::kLong).add(0x0123456789abcdef);
+      }
+      options.selection = wild_selection(random, problem.shape, dim == 64 ? 4 : 2, 5, 80);
+      check(problem);
+    }
+  }
+}
+
+// Partial results in bfloat16 share an exponent among 64 columns. A power of two must still pass
+// through them unchanged, and a small column must keep its digits beside a large one.
+TEST_P(PerToken, KeepsTheRangeOfBfloat16) {
+  Random random(147);
+  Case problem({1, 200, 4, 2, 128}, at::kBFloat16, {.causal = true});
+  problem.options.selection = wild_selection(random, problem.shape, 2, 5, 64);
+  const Tensors plain = run(problem);
+  const at::Tensor v = problem.v;
+  for (const double factor : {0x1p-80, 0x1p110}) {
+    problem.v = v.mul(factor);
+    const Tensors scaled = run(problem);
+    for (const int n : {0, 1}) EXPECT_TRUE(scaled[n].div(factor).equal(plain[n])) << n;
+  }
+
+  const at::Tensor factors = at::arange(128).remainder(12).exp2().to(at::kBFloat16);
+  problem.v = v.mul(factors);
+  const at::Tensor expected = plain[0].cpu().to(at::kFloat).flatten(0, 2);
+  const at::Tensor out = run(problem)[0].cpu().to(at::kFloat).flatten(0, 2).div(factors);
+  EXPECT_LT(out.sub(expected).norm(2, 0).div(expected.norm(2, 0)).max().item<float>(), 0x1p-8);
+
+  for (const float value : {INFINITY, NAN}) {
+    problem.v = v.clone();
+    problem.v.select(3, 70).fill_(value);
+    const at::Tensor is_finite = run(problem)[0].select(3, 70).isfinite();
+    EXPECT_FALSE(is_finite.logical_and(plain[0].ne(0).any(3)).any().item<bool>());
   }
 }
 
@@ -57,7 +115,8 @@ TEST_P(PerToken, MatchesFloat64) {
 TEST_P(PerToken, JoinsItsChunks) {
   Random random(141);
   for (const Shape& shape :
-       {Shape{1, 200, 32, 2, 64}, Shape{3, 70, 12, 3, 128}, Shape{5, 400, 3, 1, 64}}) {
+       {Shape{1, 200, 32, 2, 64}, Shape{3, 70, 12, 3, 128},
+        Shape{1, 90, 16, 1, widest_head(GetParam())}, Shape{5, 400, 3, 1, 64}}) {
     for (const bool deterministic : {false, true}) {
       Case problem(shape, at::kBFloat16, {.causal = true, .deterministic = deterministic});
       const at::Tensor used = wild_selection(random, shape, shape.kv_heads, 4, 16).indices;
@@ -127,11 +186,9 @@ TEST_P(PerToken, RefusesWhatItDoesNotServe) {
     expect_error([&] { run(problem); }, {part});
     Expected(problem).check(run_local(flash_attention(), problem));
   };
-  refused(256, {}, "head dims up to 128");
-  refused(64, {.softcap = 2}, "softcap");
-  refused(64, {.alibi_slopes = at::zeros({2}).add(0.1)}, "alibi_slopes");
+  const int64_t widest = widest_head(GetParam());
+  refused(widest + 8, {}, fmt::format("head dims up to {}", widest));
   refused(64, {.bias = at::zeros({1, 2, 64, 64}, at::kBFloat16)}, "bias");
-  refused(64, {.dropout = 0.1, .dropout_seed = at::zeros({1}, at::kLong)}, "dropout");
 }
 
 TEST(PerTokenOnMeshes, MatchesFloat64) {
@@ -146,9 +203,11 @@ TEST(PerTokenOnMeshes, MatchesFloat64) {
       const Mesh on = with_ring(mesh(sequence, model), ring);
       const int kv_heads = random.between(1, 3);
       const int heads = kv_heads * model * random.between(sequence / ring, sequence / ring + 2);
-      Case problem = served_case(random, {on.data().size(), random.between(64, 300), heads,
-                                          kv_heads, random.pick({20, 64, 128})});
-      problem.options.kernel = is_hopper() && trial % 2 == 0 ? Kernel::kHopper : Kernel::kPortable;
+      const Kernel kernel = is_hopper() && trial % 2 == 0 ? Kernel::kHopper : Kernel::kPortable;
+      const Case problem = served_case(random,
+                                       {on.data().size(), random.between(64, 300), heads, kv_heads,
+                                        random.pick({20, 64, 128, 192})},
+                                       kernel);
       Split split = random_split(random, sequence, problem.shape);
       if (random.one_in(2)) split.balanced_for = ring;
       split.head_chunks = random.between(1, 3);

@@ -71,7 +71,9 @@ class HopperBackend final : public GpuBackend {
   HopperBackend() : GpuBackend(Kernel::kHopper) {}
 
   [[nodiscard]] std::string refusal(const AttentionSpec& spec) const override {
-    if (selects_per_token(spec)) return per_token_refusal(spec, sm90::runs_on_current_device);
+    if (selects_per_token(spec)) {
+      return per_token_refusal(spec, Kernel::kHopper, sm90::runs_on_current_device);
+    }
     const AttentionOptions& options = spec.options;
     const kernels::Terms terms =
         kernels::terms_for(options.softcap.has_value() || options.alibi_slopes.defined(),

@@ -11,9 +11,9 @@ inline bool selects_per_token(const AttentionSpec& spec) {
   return spec.options.selection && spec.options.selection->query_block == 1;
 }
 
-std::string per_token_refusal(const AttentionSpec& spec, bool (*runs_on_current_device)());
-
 // `kernel` is kHopper or kPortable.
+std::string per_token_refusal(const AttentionSpec& spec, Kernel kernel,
+                              bool (*runs_on_current_device)());
 ForwardResult per_token_forward(const Problem& problem, Kernel kernel);
 Gradients per_token_backward(const Problem& problem, const BackwardInputs& inputs, Kernel kernel);
 

@@ -24,7 +24,9 @@ class PortableBackend final : public GpuBackend {
   PortableBackend() : GpuBackend(Kernel::kPortable) {}
 
   [[nodiscard]] std::string refusal(const AttentionSpec& spec) const override {
-    if (selects_per_token(spec)) return per_token_refusal(spec, sm80::runs_on_current_device);
+    if (selects_per_token(spec)) {
+      return per_token_refusal(spec, Kernel::kPortable, sm80::runs_on_current_device);
+    }
     return own_refusal(spec, sm80::kMaxHeadDim, sm80::runs_on_current_device);
   }
 

@@ -13,7 +13,9 @@ constexpr int kStepRows = 64;
 constexpr int kMaxOrderedTeams = 1 << 16;
 constexpr int kChoiceBits = 24;
 constexpr int kKeyBits = 7;
-constexpr int kQueryBits = 26;
+constexpr int kQueryBits = 32 - kKeyBits;
+/// Partial results are written in panels of so many columns.
+constexpr int kPartialColumns = 64;
 constexpr int kNoList = -1;
 /// Each list's count has a cache line, because the atomics on one line take turns.
 constexpr int kCountStride = 32;
@@ -33,16 +35,28 @@ struct Choice {
   int rank;  ///< In the list.
 };
 
-/// A choice, as the list of its keys has it.
+/// A choice, as the list of its keys has it. Each word has in its low bits an end of the keys in
+/// the tile that band and document allow.
 struct alignas(8) Entry {
-  uint64_t choice : kChoiceBits;
-  uint64_t first_key : kKeyBits;  ///< Of those in the tile that band and document allow.
-  uint64_t last_key : kKeyBits;
-  /// The team's first head in the low `head_bits`, and above them its token within the chunk.
-  uint64_t query : kQueryBits;
+  uint32_t choice_and_first_key;
+  /// The query is the team's first head in the low `head_bits`, and its token within the chunk.
+  uint32_t query_and_last_key;
+
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int choice() const {
+    return static_cast<int>(choice_and_first_key >> kKeyBits);
+  }
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int query() const {
+    return static_cast<int>(query_and_last_key >> kKeyBits);
+  }
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int first_key() const {
+    return static_cast<int>(choice_and_first_key % kWideTile);
+  }
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int last_key() const {
+    return static_cast<int>(query_and_last_key % kWideTile);
+  }
 };
 
-static_assert(sizeof(Entry) == 8 && kWideTile <= 1 << kKeyBits);
+static_assert(kWideTile == 1 << kKeyBits);
 
 /// The teams that chose a tile of keys of one sample and KV head. It starts a new step.
 struct List {
@@ -59,6 +73,12 @@ struct alignas(16) Step {
   uint8_t rows;
   bool begins_list;
   bool ends_list;
+};
+
+/// Of a query over one tile of keys.
+struct alignas(8) PartialSoftmax {
+  float max;  ///< In base 2, and finite.
+  float sum;
 };
 
 struct Chunk {
@@ -81,12 +101,11 @@ struct Chunk {
   int* first_steps;  ///< [workers + 1]
   Choice* choices;   ///< [team_choices, teams()]
   Step* steps;
-  Entry* entries;    ///< [steps, step_entries()]
-  Entry* unordered;  ///< The same, if the entries are to be put in a fixed order. Else null.
-  /// [choices, dim / 32, a team's heads, 32], with the columns in the order in which lanes hold
-  /// them. A warp then writes whole cache lines.
-  uint16_t* partials;
-  float* partial_lse;  ///< In base 2.
+  Entry* entries;      ///< [steps, step_entries()]
+  Entry* unordered;    ///< The same, if the entries are to be put in a fixed order. Else null.
+  uint4* partials;     ///< [choices, panels(), a team's heads], as `Partials` lays them out.
+  uint8_t* exponents;  ///< [choices, a team's heads, panels()]. Only for bfloat16.
+  PartialSoftmax* softmaxes;  ///< [choices, a team's heads]. Only in forward.
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int group_teams() const { return tokens.size() * token_teams; }
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int teams() const { return groups.size() * group_teams(); }
@@ -95,16 +114,11 @@ struct Chunk {
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int& count(int list) const {
     return counts[int64_t{list} * kCountStride];
   }
+  [[nodiscard]] SEQWEAVE_HOST_DEVICE int panels() const { return dim / kPartialColumns; }
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int step_entries() const { return kStepRows >> team_bits; }
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int head_in_team(int row) const {
     return row & ((1 << team_bits) - 1);
   }
-
-  /// Where the vectors of a partial result start. Each four lie `partial_stride` after the last.
-  [[nodiscard]] SEQWEAVE_HOST_DEVICE int first_vector(int place, int row_vectors) const {
-    return (place - head_in_team(place)) * row_vectors + head_in_team(place) * 4;
-  }
-  [[nodiscard]] SEQWEAVE_HOST_DEVICE int partial_stride() const { return 4 << team_bits; }
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE Team team(const Heads& heads, int number) const {
     const int kv_heads = heads.count_on(Side::kKeys);
@@ -122,7 +136,8 @@ struct Chunk {
 };
 
 /// The workers that fit on a multiprocessor.
-SEQWEAVE_HOST_DEVICE constexpr int resident_workers(bool is_backward, int tile_keys) {
+SEQWEAVE_HOST_DEVICE constexpr int resident_workers(bool is_backward, int tile_keys, int dim) {
+  if (dim > kCommonHeadDim) return 1;
   return (is_backward ? 2 : 3) - (tile_keys == kWideTile ? 1 : 0);
 }
 
@@ -135,9 +150,9 @@ struct Chunks {
   Chunk first;
   int batch;           ///< How many have lists at a time.
   int64_t list_bytes;  ///< From the lists of one to those of the next.
-  /// If it is not zero, the chunks take turns with two rooms for so many partial results, and a
-  /// merge runs beside the next chunk's steps.
-  int64_t alternating_partials;
+  /// If it is not zero, the chunks take turns with two rooms of this size for partial results, and
+  /// a merge runs beside the next chunk's steps.
+  int64_t alternating_bytes;
 
   [[nodiscard]] SEQWEAVE_HOST_DEVICE int of_group(const AttentionParams& params) const {
     return ceil_div(params.mask.queries.count, first.tokens.end);
@@ -151,24 +166,20 @@ struct Chunks {
     const auto piece = [](int number, int size, int all) {
       return Interval{number * size, lesser((number + 1) * size, all)};
     };
-    const auto advance = [&]<class Value>(Value*& array) {
-      array = reinterpret_cast<Value*>(reinterpret_cast<char*>(array) + n % batch * list_bytes);
+    const auto advance = [](int64_t bytes, auto*&... arrays) {
+      const auto move = [&]<class Value>(Value*& array) {
+        array = reinterpret_cast<Value*>(reinterpret_cast<char*>(array) + bytes);
+      };
+      (move(arrays), ...);
     };
     Chunk chunk = first;
     chunk.groups = piece(n / of_group(params), first.groups.end, num_groups(params));
     chunk.tokens = piece(n % of_group(params), first.tokens.end, params.mask.queries.count);
     chunk.counts += int64_t{n % batch} * first.num_lists() * kCountStride;
-    advance(chunk.lists);
-    advance(chunk.turns);
-    advance(chunk.first_steps);
-    advance(chunk.choices);
-    advance(chunk.steps);
-    advance(chunk.entries);
-    if (chunk.unordered != nullptr) advance(chunk.unordered);
-    if (alternating_partials != 0 && n % 2 == 1) {
-      chunk.partials += alternating_partials * chunk.dim;
-      if (chunk.partial_lse != nullptr) chunk.partial_lse += alternating_partials;
-    }
+    advance(n % batch * list_bytes, chunk.lists, chunk.turns, chunk.first_steps, chunk.choices,
+            chunk.steps, chunk.entries);
+    if (chunk.unordered != nullptr) advance(n % batch * list_bytes, chunk.unordered);
+    advance(n % 2 * alternating_bytes, chunk.partials, chunk.exponents, chunk.softmaxes);
     return chunk;
   }
 };
@@ -198,13 +209,14 @@ SEQWEAVE_HOST_DEVICE int token_at(const Tokens& tokens, int position) {
   return -1;
 }
 
-// The stages of a chunk, in their order. `backward` is null in forward.
+// The stages of a chunk, in their order. `backward` is null in forward. With `starts_early`, which
+// needs sm_90, a merge does not wait for the steps just before it, and steps load their first tiles
+// while the merge before them is ending.
 cudaError_t make_lists(const Call& call, const Chunks& chunks, Interval batch, cudaStream_t stream);
 cudaError_t portable_steps(const AttentionParams& params, const Chunk& chunk,
-                           const Backward* backward, cudaStream_t stream);
+                           const Backward* backward, bool starts_early, cudaStream_t stream);
 cudaError_t hopper_steps(const AttentionParams& params, const Chunk& chunk,
-                         const Backward* backward, cudaStream_t stream);
-// With `starts_early`, which needs sm_90, a merge does not wait for the steps just before it.
+                         const Backward* backward, bool starts_early, cudaStream_t stream);
 cudaError_t merge_output(const AttentionParams& params, const Chunk& chunk, bool starts_early,
                          cudaStream_t stream);
 cudaError_t merge_query_gradient(const AttentionParams& params, const Chunk& chunk,

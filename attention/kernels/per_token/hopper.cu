@@ -9,6 +9,7 @@ template <class ElementType>
 struct HopperProducts {
   using Element = ElementType;
   static constexpr bool kHasRoom = true;
+  static constexpr bool kIsAsynchronous = true;
 
   __device__ __forceinline__ static void publish_tiles() { ptx::fence_async_proxy(); }
 
@@ -19,11 +20,11 @@ struct HopperProducts {
     wgmma::start<Element, kDim / 16>(c, false, a.by_columns(group * kGroupWarps), b.by_columns());
   }
 
-  template <int kSlots, int kDim>
-  __device__ __forceinline__ static void start_weighted(RegisterTile<1, kDim / 16>& c, bool adds,
+  template <int kColumns, int kSlots, int kDim>
+  __device__ __forceinline__ static void start_weighted(RegisterTile<1, kColumns>& c, bool adds,
                                                         const Weights<Element, 1, kSlots>& a,
-                                                        sm90::Tile<kSlots, kDim>& b) {
-    wgmma::start<Element, kSlots>(c, adds, a, b.by_rows());
+                                                        sm90::Tile<kSlots, kDim>& b, int panel) {
+    wgmma::start<Element, kSlots>(c, adds, a, b.by_rows(panel));
   }
 
   template <int kSlots, int kDim>
@@ -47,8 +48,8 @@ struct HopperProducts {
 }  // namespace
 
 cudaError_t hopper_steps(const AttentionParams& params, const Chunk& chunk,
-                         const Backward* backward, cudaStream_t stream) {
-  return launch_steps<HopperProducts>(params, chunk, backward, stream);
+                         const Backward* backward, bool starts_early, cudaStream_t stream) {
+  return launch_steps<HopperProducts>(params, chunk, backward, starts_early, stream);
 }
 
 }  // namespace seqweave::kernels::per_token

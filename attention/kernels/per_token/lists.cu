@@ -10,9 +10,9 @@ constexpr int kScanThreads = kLanes * kLanes;
 
 /// The positions of a group's n-th tile of keys.
 __device__ Interval tile_positions(const Call& call, const Chunk& chunk, int n) {
-  const int block = n / chunk.block_tiles * call.indices.key_block;
+  const int block = n / chunk.block_tiles * call.selection.key_block;
   const int first = block + n % chunk.block_tiles * chunk.tile_keys;
-  return {first, lesser(first + chunk.tile_keys, block + call.indices.key_block)};
+  return {first, lesser(first + chunk.tile_keys, block + call.selection.key_block)};
 }
 
 __device__ Interval allowed_keys(const Mask& mask, const Team& team, Interval tile) {
@@ -22,16 +22,16 @@ __device__ Interval allowed_keys(const Mask& mask, const Team& team, Interval ti
 
 /// The team's n-th key block, or -1 if that is a repeat or lies outside the keys.
 __device__ int chosen_block(const Call& call, const Team& team, int n, int blocks) {
-  const Indices& indices = call.indices;
+  const BlockSelection& selection = call.selection;
   const int row =
-      indices.by_position ? position_of(call.params.mask.queries, team.token) : team.token;
-  const int64_t first =
-      team.sample * indices.sample_stride + row * indices.row_stride +
-      (indices.by_query_head ? team.first_head : team.kv_head) * indices.head_stride;
+      call.rows_are_tokens ? team.token : position_of(call.params.mask.queries, team.token);
+  const int64_t first = team.sample * selection.strides[0] +
+                        selection.heads.kv_head(team.first_head) * selection.strides[1] +
+                        row * selection.strides[2];
   const auto index = [&](int column) -> int64_t {
-    const int64_t at = first + column * indices.column_stride;
-    return indices.is_int64 ? static_cast<const int64_t*>(indices.data)[at]
-                            : static_cast<const int32_t*>(indices.data)[at];
+    const int64_t at = first + column * selection.strides[3];
+    return selection.is_int64 ? static_cast<const int64_t*>(selection.indices)[at]
+                              : static_cast<const int32_t*>(selection.indices)[at];
   };
   const int64_t block = index(n);
   if (block < 0 || block >= blocks) return -1;
@@ -148,11 +148,9 @@ __global__ __launch_bounds__(kThreads) void fill_kernel(const __grid_constant__ 
   const Team team = chunk.team(call.params.heads, number % chunk.teams());
   const Interval tile = tile_positions(call, chunk, choice.list % chunk.group_lists);
   const Interval allowed = allowed_keys(call.params.mask, team, tile);
-  Entry entry;
-  entry.choice = number;
-  entry.first_key = allowed.begin - tile.begin;
-  entry.last_key = allowed.end - 1 - tile.begin;
-  entry.query = (team.token - chunk.tokens.begin) << chunk.head_bits | team.first_head;
+  const uint32_t query = (team.token - chunk.tokens.begin) << chunk.head_bits | team.first_head;
+  const Entry entry{static_cast<uint32_t>(number << kKeyBits | (allowed.begin - tile.begin)),
+                    query << kKeyBits | (allowed.end - 1 - tile.begin)};
   const int each = chunk.step_entries();
   Entry* entries = chunk.unordered != nullptr ? chunk.unordered : chunk.entries;
   entries[list.first_step * each + choice.rank] = entry;
@@ -183,7 +181,7 @@ __global__ __launch_bounds__(kThreads) void order_kernel(const __grid_constant__
   const auto for_each_entry = [&](auto visit) {
     for (int n = threadIdx.x; n < list.length; n += kThreads) {
       const Entry entry = chunk.unordered[first + n];
-      const int team = static_cast<int>(entry.choice) % chunk.group_teams();
+      const int team = entry.choice() % chunk.group_teams();
       visit(entry, team / 32, 1U << team % 32);
     }
   };

@@ -1,82 +1,91 @@
 // From what the steps have left to the results.
-#include "attention/kernels/common/launch.cuh"
+#include <cfloat>
+
 #include "attention/kernels/common/results.cuh"
-#include "attention/kernels/per_token/chunk.h"
+#include "attention/kernels/per_token/early_launch.cuh"
+#include "attention/kernels/per_token/partials.cuh"
 
 namespace seqweave::kernels::per_token {
 namespace {
 
 constexpr int kThreads = 256;
+/// Blocks with so few threads and registers also find room beside the steps.
+constexpr int kMergeThreads = 128;
+constexpr int kResidentMerges = 7;
 
 /// Sums a query's partial results: for the output, each by its share of the softmax. A thread takes
-/// one vector, which holds the pairs of columns that a lane had of two fragments.
+/// what a lane had of one panel.
 template <class Element, bool kIsOutput>
-__global__ __launch_bounds__(kThreads) void merge_kernel(
+__global__ __launch_bounds__(kMergeThreads, kResidentMerges) void merge_kernel(
     const __grid_constant__ AttentionParams params, const __grid_constant__ Chunk chunk,
     const __grid_constant__ TensorView result) {
-#if __CUDA_ARCH__ >= 900
+  admit_next_launch();
   // What waits for a merge that started early has then also waited for the launch before it.
-  if (blockIdx.x + 1 == gridDim.x) cudaGridDependencySynchronize();
-#endif
-  constexpr int kInFlight = 8;
-  const int row_vectors = chunk.dim / kVectorElements;
-  const int thread = blockIdx.x * kThreads + threadIdx.x;
-  const int row = thread / row_vectors;
-  const int vector = thread % row_vectors;
+  if (blockIdx.x + 1 == gridDim.x) await_last_launch();
+  const Partials<Element> partials(chunk, chunk.panels());
+  const int quad = (blockIdx.x * kMergeThreads + threadIdx.x) / 4;
+  const int row = quad / chunk.panels();
+  const int panel = quad % chunk.panels();
   const int teams = chunk.teams();
   const int number = row >> chunk.team_bits;
-  const Team team = chunk.team(params.heads, number);
-  const int head = team.first_head + chunk.head_in_team(row);
-  const bool exists = number < teams && team.exists && vector / 4 * 32 < result.width;
+  const bool is_inside = number < teams && panel * kPartialColumns < result.width;
+  const auto place = [&](int n) { return (n * teams << chunk.team_bits) + row; };
+  // Of each four choices, a lane looks at one and tells its neighbours.
+  const auto is_made = [&](int first) {
+    const int n = first + lane() % 4;
+    return is_inside && n < chunk.team_choices && chunk.choices[n * teams + number].list != kNoList;
+  };
 
-  float2 sum[4] = {};
-  float max = -INFINITY;
+  float2 sum[8] = {};
+  float max = -FLT_MAX;
   float weights = 0;
-  for (int first = 0; exists && first < chunk.team_choices; first += kInFlight) {
-    bool is_made[kInFlight];
+  bool has_own = is_made(0);
+  for (int first = 0; first < chunk.team_choices; first += 4) {
+    const int own = place(first + lane() % 4);
+    const uint32_t made = __ballot_sync(ptx::kAllLanes, has_own) >> (lane() & ~3);
+    float own_factor = kIsPacked<Element> && has_own ? partials.scale(own, panel) : 1;
+    const PartialSoftmax softmax =
+        kIsOutput && has_own ? partials.softmax(own) : PartialSoftmax{-FLT_MAX, 0};
+    Piece<Element> pieces[4] = {};
 #pragma unroll
-    for (int n = 0; n < kInFlight; ++n) {
-      is_made[n] = first + n < chunk.team_choices &&
-                   chunk.choices[(first + n) * teams + number].list != kNoList;
+    for (int n = 0; n < 4; ++n) {
+      if ((made >> n & 1) != 0) pieces[n] = partials.load(place(first + n), panel);
     }
-    uint4 terms[kInFlight];
-    float lse[kInFlight];
-#pragma unroll
-    for (int n = 0; n < kInFlight; ++n) {
-      const int place = ((first + n) * teams << chunk.team_bits) + row;
-      const uint4* term = reinterpret_cast<uint4*>(chunk.partials) +
-                          chunk.first_vector(place, row_vectors) +
-                          vector / 4 * chunk.partial_stride() + vector % 4;
-      terms[n] = is_made[n] ? __ldcs(term) : uint4{};
-      lse[n] = kIsOutput && is_made[n] ? chunk.partial_lse[place] : -INFINITY;
-    }
-    float shift = 0;
+    has_own = is_made(first + 4);
+    __syncwarp();  // Otherwise the compiler puts loads off.
     if constexpr (kIsOutput) {
       const float earlier = max;
-#pragma unroll
-      for (int n = 0; n < kInFlight; ++n) max = fmaxf(max, lse[n]);
-      shift = max == -INFINITY ? 0 : max;
-      const float factor = ptx::exp2(earlier - shift);
-      weights *= factor;
+      max = fmaxf(max, softmax.max);
+      max = fmaxf(max, __shfl_xor_sync(ptx::kAllLanes, max, 1));
+      max = fmaxf(max, __shfl_xor_sync(ptx::kAllLanes, max, 2));
+      const float factor = ptx::exp2(earlier - max);
 #pragma unroll
       for (float2& pair : sum) pair = {pair.x * factor, pair.y * factor};
+      const float share = ptx::exp2(softmax.max - max);
+      weights = fmaf(weights, factor, share * softmax.sum);
+      own_factor *= kIsPacked<Element> ? share : share * softmax.sum;
     }
 #pragma unroll
-    for (int n = 0; n < kInFlight; ++n) {
-      const float weight = kIsOutput ? ptx::exp2(lse[n] - shift) : 1;
-      weights += weight;
-      const uint32_t words[4]{terms[n].x, terms[n].y, terms[n].z, terms[n].w};
+    for (int n = 0; n < 4; ++n) {
+      const float factor = __shfl_sync(ptx::kAllLanes, own_factor, n, 4);
+      Pairs words;
+      Partials<Element>::pairs_of(pieces[n], words);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
+      for (int word = 0; word < 8; ++word) {
         const float2 pair = ptx::unpack<Element>(words[word]);
-        sum[word] = {fmaf(weight, pair.x, sum[word].x), fmaf(weight, pair.y, sum[word].y)};
+        sum[word] = {fmaf(factor, pair.x, sum[word].x), fmaf(factor, pair.y, sum[word].y)};
       }
     }
   }
 
-  float own_share = 1;
+  const Team team = chunk.team(params.heads, number);
+  const int head = team.first_head + chunk.head_in_team(row);
+  const bool exists = is_inside && team.exists;
+  float own_share = kIsPacked<Element> ? params.scale : 1;
   float earlier_share = 1;
   if constexpr (kIsOutput) {
+    weights += __shfl_xor_sync(ptx::kAllLanes, weights, 1);
+    weights += __shfl_xor_sync(ptx::kAllLanes, weights, 2);
     float* lse = params.lse + params.first_row(team.sample, head) + team.token;
     SoftmaxUnion all{(max + __log2f(weights)) * (1 / kLog2E), weights == 0 ? 0 : 1 / weights, 0};
     const auto join = [&](float other) {
@@ -86,16 +95,16 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
     if (exists && params.sinks != nullptr) join(params.sinks[head]);
     if (exists && result.sums != nullptr) join(*lse);
     __syncwarp();  // The row's other lanes have read its log-sum-exp.
-    if (exists && vector == 0) *lse = all.lse;
-    own_share = all.own_share;
+    if (exists && panel == 0 && lane() % 4 == 0) *lse = all.lse;
+    own_share = all.own_share * params.dropout.keep_scale;
     earlier_share = all.other_share;
   }
 
   const int64_t offset = int64_t{team.token} * result.token_stride;
   if (result.sums != nullptr) {
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      const int column = vector / 4 * 32 + word * 8 + vector % 4 * 2;
+    for (int word = 0; word < 8; ++word) {
+      const int column = panel * kPartialColumns + word * 8 + Fragment::column(0);
       if (!exists || column >= result.width) return;
       auto& pair = *reinterpret_cast<float2*>(result.sums_of(team.sample, head) + offset + column);
       pair = {own_share * sum[word].x + earlier_share * pair.x,
@@ -103,37 +112,34 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(
     }
     return;
   }
-  uint32_t words[4];
 #pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    words[word] = ptx::pack<Element>(own_share * sum[word].x, own_share * sum[word].y);
-  }
-  const uint4 rounded = gather_vector(words);
-  if (exists && vector * kVectorElements < result.width) {
-    reinterpret_cast<uint4*>(result.head(team.sample, head) + offset)[vector] = rounded;
+  for (int first = 0; first < 8; first += 4) {
+    uint32_t words[4];
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const float2 pair = sum[first + word];
+      words[word] = ptx::pack<Element>(own_share * pair.x, own_share * pair.y);
+    }
+    const uint4 rounded = gather_vector(words);
+    const int column = panel * kPartialColumns + (first + lane() % 4) * kVectorElements;
+    if (exists && column < result.width) {
+      __stcs(reinterpret_cast<uint4*>(result.head(team.sample, head) + offset + column), rounded);
+    }
   }
 }
 
 template <bool kIsOutput>
 cudaError_t merge(const AttentionParams& params, const Chunk& chunk, const TensorView& result,
                   bool starts_early, cudaStream_t stream) {
-  const int vectors = (chunk.teams() << chunk.team_bits) * (chunk.dim / kVectorElements);
+  const int threads = (chunk.teams() << chunk.team_bits) * chunk.panels() * 4;
   return with_element(params, [&]<class Element>(Element) {
     const auto kernel = merge_kernel<Element, kIsOutput>;
     // Kernels share a multiprocessor only if they divide its memory alike.
     SEQWEAVE_TRY(cudaFuncSetAttribute(
         kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
         starts_early ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault));
-    cudaLaunchAttribute early{};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{.gridDim = dim3(ceil_div(vectors, kThreads)),
-                                    .blockDim = dim3(kThreads),
-                                    .dynamicSmemBytes = 0,
-                                    .stream = stream,
-                                    .attrs = &early,
-                                    .numAttrs = starts_early ? 1U : 0U};
-    return cudaLaunchKernelEx(&config, kernel, params, chunk, result);
+    return launch_in_turn(kernel, {ceil_div(threads, kMergeThreads), kMergeThreads}, starts_early,
+                          stream, params, chunk, result);
   });
 }
 

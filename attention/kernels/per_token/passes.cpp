@@ -24,6 +24,11 @@ constexpr int kBackwardListCost = 2;
 
 static_assert(kLeastPartials >= kMaxTokenPartials);
 
+/// For each value of a partial result.
+int partial_bits(const AttentionParams& params) {
+  return params.dtype == DataType::kBfloat16 ? 12 : 16;
+}
+
 /// The size of equal pieces of at most `most`.
 int even_piece(int count, int most) {
   return ceil_div(count, ceil_div(count, std::max(most, 1)));
@@ -36,20 +41,23 @@ Chunk first_chunk(const Call& call, bool is_backward, bool fixes_order) {
   Chunk chunk{};
   // No team may straddle the edge of a group or of the call.
   const unsigned edges = heads.group_size | heads.first | heads.count | kMaxTeamHeads;
-  chunk.team_bits = call.indices.by_query_head ? 0 : std::countr_zero(edges);
+  chunk.team_bits = call.selection.heads.group_size == 1 ? 0 : std::countr_zero(edges);
   chunk.head_bits = std::bit_width(static_cast<unsigned>(heads.count - 1));
   const int group_heads = std::min(heads.group_size, heads.count);
   chunk.token_teams = group_heads >> chunk.team_bits;
 
-  chunk.dim = sm80::padded_head_dim(params);
-  const int key_block = call.indices.key_block;
-  const bool is_wide = call.family == Family::kHopper && chunk.dim == kMaxHeadDim &&
+  // The general variant serves smaller heads too.
+  const bool is_plain = params.terms() == Terms::kPlain;
+  chunk.dim = std::max(sm80::padded_head_dim(params), is_plain ? 0 : kCommonHeadDim);
+  const int key_block = call.selection.key_block;
+  const bool is_wide = call.family == Family::kHopper && chunk.dim == kCommonHeadDim && is_plain &&
                        ceil_div(key_block, kNarrowTile) % 2 == 0;
   chunk.tile_keys = is_wide ? kWideTile : kNarrowTile;
   chunk.block_tiles = ceil_div(key_block, chunk.tile_keys);
-  chunk.team_choices = call.indices.count * chunk.block_tiles;
+  chunk.team_choices = call.selection.width * chunk.block_tiles;
   chunk.group_lists = ceil_div(params.mask.sequence_length, key_block) * chunk.block_tiles;
-  chunk.workers = resident_workers(is_backward, chunk.tile_keys) * params.multiprocessors;
+  chunk.workers =
+      resident_workers(is_backward, chunk.tile_keys, chunk.dim) * params.multiprocessors;
   chunk.list_cost = is_backward ? kBackwardListCost : kForwardListCost;
 
   const int tokens = params.mask.queries.count;
@@ -78,6 +86,15 @@ void place_lists(Chunk& chunk, bool fixes_order, WorkspaceCursor& workspace) {
   if (fixes_order) chunk.unordered = workspace.take<Entry>(steps * chunk.step_entries());
 }
 
+void place_partials(const AttentionParams& params, Chunk& chunk, bool is_backward,
+                    WorkspaceCursor& workspace) {
+  const int64_t rows = chunk.num_choices() << chunk.team_bits;
+  const int bits = partial_bits(params);
+  chunk.partials = workspace.take<uint4>(rows * chunk.dim * bits / (8 * int{sizeof(uint4)}));
+  chunk.exponents = workspace.take<uint8_t>(bits < 16 ? rows * chunk.panels() : 0);
+  chunk.softmaxes = workspace.take<PartialSoftmax>(is_backward ? 0 : rows);
+}
+
 /// The memory of a pass. What must start as zeros comes first.
 struct Scratch {
   Chunks chunks{};
@@ -88,8 +105,10 @@ struct Scratch {
   float* continuations = nullptr;
   RowStatistics* statistics = nullptr;
 
-  Scratch(const Call& call, bool is_backward, void* memory) {
+  /// `grads` is null in forward.
+  Scratch(const Call& call, const GradientParams* grads, void* memory) {
     const AttentionParams& params = call.params;
+    const bool is_backward = grads != nullptr;
     // An output or a dq does not depend on the other rows of its step.
     const bool fixes_order = is_backward && params.deterministic;
     Chunk& chunk = chunks.first = first_chunk(call, is_backward, fixes_order);
@@ -104,8 +123,8 @@ struct Scratch {
     chunk.counts = workspace.take<int>(chunks.batch * counts);
     if (is_backward) {
       const int64_t keys = int64_t{chunk.groups.size()} * params.mask.keys.count;
-      key_sums = workspace.take<float>(keys * params.k.width);
-      value_sums = workspace.take<float>(keys * params.v.width);
+      if (grads->grad_k.sums == nullptr) key_sums = workspace.take<float>(keys * params.k.width);
+      if (grads->grad_v.sums == nullptr) value_sums = workspace.take<float>(keys * params.v.width);
     }
     if (fixes_order) {
       continuations =
@@ -115,33 +134,30 @@ struct Scratch {
 
     place_lists(chunk, fixes_order, workspace);
     workspace.take<char>((chunks.batch - 1) * chunks.list_bytes);
-    int64_t partials = chunk.num_choices() << chunk.team_bits;
+    const size_t before = workspace.bytes();
+    place_partials(params, chunk, is_backward, workspace);
     if (call.family == Family::kHopper && chunks.batch > 1) {
-      chunks.alternating_partials = partials;
-      partials *= 2;
+      chunks.alternating_bytes = static_cast<int64_t>(workspace.bytes() - before);
+      workspace.take<char>(chunks.alternating_bytes);
     }
-    chunk.partials = workspace.take<uint16_t>(partials * chunk.dim);
-    if (is_backward) {
-      statistics = workspace.take<RowStatistics>(params.first_row(params.batch, 0));
-    } else {
-      chunk.partial_lse = workspace.take<float>(partials);
-    }
+    if (is_backward) statistics = workspace.take<RowStatistics>(params.first_row(params.batch, 0));
     bytes = workspace.bytes();
   }
 };
 
-/// Calls `run(chunk)` once a chunk's lists are made, and later `merge(chunk, starts_early)`.
+/// Calls `run(chunk, starts_early)` once a chunk's lists are made, and later `merge(chunk,
+/// starts_early)`.
 template <class Run, class Merge>
 cudaError_t for_each_chunk(const Call& call, const Chunks& chunks, cudaStream_t stream, Run run,
                            Merge merge) {
   const int count = chunks.count(call.params);
-  const bool overlaps = chunks.alternating_partials != 0;
+  const bool overlaps = chunks.alternating_bytes != 0;
   for (int first = 0; first < count; first += chunks.batch) {
     const int end = std::min(first + chunks.batch, count);
     SEQWEAVE_TRY(make_lists(call, chunks, {first, end}, stream));
     for (int n = first; n < end; ++n) {
       const Chunk chunk = chunks.nth(call.params, n);
-      SEQWEAVE_TRY(run(chunk));
+      SEQWEAVE_TRY(run(chunk, overlaps && n > first + 1));
       if (overlaps && n > first) SEQWEAVE_TRY(merge(chunks.nth(call.params, n - 1), true));
       if (!overlaps || n + 1 == end) SEQWEAVE_TRY(merge(chunk, false));
     }
@@ -150,9 +166,9 @@ cudaError_t for_each_chunk(const Call& call, const Chunks& chunks, cudaStream_t 
 }
 
 cudaError_t run_steps(const Call& call, const Chunk& chunk, const Backward* backward,
-                      cudaStream_t stream) {
+                      bool starts_early, cudaStream_t stream) {
   const auto run = call.family == Family::kHopper ? hopper_steps : portable_steps;
-  return run(call.params, chunk, backward, stream);
+  return run(call.params, chunk, backward, starts_early, stream);
 }
 
 /// Where the steps add to a gradient: in its own sums, or in dense ones for the chunk's groups.
@@ -171,17 +187,19 @@ TensorView sums_for(const AttentionParams& params, const Chunk& chunk, const Ten
 }  // namespace
 
 size_t forward_workspace_bytes(const Call& call) {
-  return Scratch(call, false, nullptr).bytes;
+  return Scratch(call, nullptr, nullptr).bytes;
 }
 
-size_t backward_workspace_bytes(const Call& call) {
-  return Scratch(call, true, nullptr).bytes;
+size_t backward_workspace_bytes(const Call& call, const GradientParams& grads) {
+  return Scratch(call, &grads, nullptr).bytes;
 }
 
 cudaError_t forward(const Call& call, void* workspace, cudaStream_t stream) {
-  const Scratch scratch(call, false, workspace);
+  const Scratch scratch(call, nullptr, workspace);
   SEQWEAVE_TRY(cudaMemsetAsync(workspace, 0, scratch.zeroed_bytes, stream));
-  const auto run = [&](const Chunk& chunk) { return run_steps(call, chunk, nullptr, stream); };
+  const auto run = [&](const Chunk& chunk, bool starts_early) {
+    return run_steps(call, chunk, nullptr, starts_early, stream);
+  };
   const auto merge = [&](const Chunk& chunk, bool starts_early) {
     return merge_output(call.params, chunk, starts_early, stream);
   };
@@ -191,16 +209,16 @@ cudaError_t forward(const Call& call, void* workspace, cudaStream_t stream) {
 cudaError_t backward(const Call& call, const GradientParams& grads, void* workspace,
                      cudaStream_t stream) {
   const AttentionParams& params = call.params;
-  const Scratch scratch(call, true, workspace);
+  const Scratch scratch(call, &grads, workspace);
   SEQWEAVE_TRY(cudaMemsetAsync(workspace, 0, scratch.zeroed_bytes, stream));
   SEQWEAVE_TRY(sm80::row_statistics(params, grads, scratch.statistics, stream));
-  const auto run = [&](const Chunk& chunk) {
+  const auto run = [&](const Chunk& chunk, bool starts_early) {
     const Backward backward{.grad_out = grads.grad_out,
                             .statistics = scratch.statistics,
                             .grad_k = sums_for(params, chunk, grads.grad_k, scratch.key_sums),
                             .grad_v = sums_for(params, chunk, grads.grad_v, scratch.value_sums),
                             .continuations = scratch.continuations};
-    SEQWEAVE_TRY(run_steps(call, chunk, &backward, stream));
+    SEQWEAVE_TRY(run_steps(call, chunk, &backward, starts_early, stream));
     if (params.deterministic) SEQWEAVE_TRY(add_continuations(params, chunk, backward, stream));
     if (chunk.tokens.end < params.mask.queries.count) return cudaSuccess;
     const auto round = [&](float* sums, const TensorView& gradient) {

@@ -10,46 +10,35 @@
 #include <cstddef>
 
 #include "attention/kernels/params.h"
+#include "attention/kernels/plan_view.h"
 
 namespace seqweave::kernels::per_token {
 
-constexpr int kMaxHeadDim = 128;
+/// Both families take head dims up to this.
+constexpr int kCommonHeadDim = 128;
+constexpr int kHopperHeadDim = 256;
 constexpr int kMaxHeads = 1 << 16;
 /// The keys in a tile. A larger key block counts as several tiles.
 constexpr int kNarrowTile = 64;
-/// Only on Hopper, and at the largest head dim. It halves the partial results.
+/// Only on Hopper, at head dim 128, and for plain terms. It halves the partial results.
 constexpr int kWideTile = 128;
 /// The most partial results that one token and KV head may have.
 constexpr int kMaxTokenPartials = 1 << 20;
 
-/// [batch, heads, queries, count] key blocks, from the call's first head on. Strides are in
-/// elements.
-struct Indices {
-  const void* data;
-  bool is_int64;
-  bool by_query_head;  ///< Otherwise by KV head.
-  bool by_position;    ///< Whether the rows are the whole sequence's, or the tokens of q.
-  int count;
-  int key_block;
-  int64_t sample_stride;
-  int64_t head_stride;
-  int64_t row_stride;
-  int64_t column_stride;
-};
-
 /// Which instructions multiply: mma.sync, or wgmma.
 enum class Family { kPortable, kHopper };
 
-/// `params` must have plain terms.
+/// `params` must have no bias.
 struct Call {
   AttentionParams params;
-  Indices indices;
+  BlockSelection selection;
+  bool rows_are_tokens;  ///< Whether the selection has rows for those of q, not for all positions.
   Family family;
 };
 
 /// A workspace need not be initialised, and must be aligned to 128 bytes.
 size_t forward_workspace_bytes(const Call& call);
-size_t backward_workspace_bytes(const Call& call);
+size_t backward_workspace_bytes(const Call& call, const GradientParams& grads);
 
 // Each enqueues its kernels and returns the status of the launches.
 cudaError_t forward(const Call& call, void* workspace, cudaStream_t stream);

@@ -41,6 +41,8 @@ struct PortableProducts {
   using Rounded = Weights<Element, 1, kTileFragments>;
   /// Whether a block may have more than 99 KB of shared memory.
   static constexpr bool kHasRoom = false;
+  /// Otherwise starting a product early only costs registers.
+  static constexpr bool kIsAsynchronous = false;
 
   /// Before a barrier, it lets the products read this thread's writes to tiles.
   __device__ __forceinline__ static void publish_tiles() {}
@@ -65,14 +67,14 @@ struct PortableProducts {
     }
   }
 
-  /// c = a * b, or c += a * b
-  template <int kDim>
-  __device__ __forceinline__ static void start_weighted(RegisterTile<1, kDim / 16>& c,
-                                                        bool /*adds*/, const Rounded& a,
-                                                        NarrowTile<kDim>& b) {
+  /// c = a * (b from a panel on), or c += that
+  template <int kColumns, int kDim>
+  __device__ __forceinline__ static void start_weighted(RegisterTile<1, kColumns>& c, bool /*adds*/,
+                                                        const Rounded& a, NarrowTile<kDim>& b,
+                                                        int panel) {
     const Fragments<false> of_b(b);
 #pragma unroll
-    for (int k = 0; k < kTileFragments; ++k) add_rows(c, a(k), of_b, k, 0);
+    for (int k = 0; k < kTileFragments; ++k) add_rows(c, a(k), of_b, k, panel * kTileFragments);
   }
 
   /// c = transpose(a) * (a panel of b)
@@ -127,8 +129,8 @@ struct PortableProducts {
 }  // namespace
 
 cudaError_t portable_steps(const AttentionParams& params, const Chunk& chunk,
-                           const Backward* backward, cudaStream_t stream) {
-  return launch_steps<PortableProducts>(params, chunk, backward, stream);
+                           const Backward* backward, bool starts_early, cudaStream_t stream) {
+  return launch_steps<PortableProducts>(params, chunk, backward, starts_early, stream);
 }
 
 }  // namespace seqweave::kernels::per_token

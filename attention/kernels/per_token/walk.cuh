@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/kernels/per_token/chunk.h"
+#include "attention/kernels/per_token/early_launch.cuh"
 #include "attention/kernels/sm90/tile.cuh"
 
 namespace seqweave::kernels::per_token {
@@ -19,23 +20,26 @@ using Tile = sm90::Tile<kRows / kSlotTokens, kColumns>;
 constexpr int kCopiedRows = kLanes * kVectorElements / sm90::kPanelColumns;
 
 /// Starts copying kRows rows of a tile, from `first_row` on, which is a multiple of 8. The first
-/// lanes name one each. A row whose bit is not in `existing` becomes zero, as do the columns past
+/// lanes name one each. A row whose bit is in `missing` becomes zero, as do the columns past
 /// the width.
 template <int kRows, int kSlots, int kColumns>
 __device__ __forceinline__ void copy_rows(sm90::Tile<kSlots, kColumns>& tile, int first_row,
                                           const TensorView& tensor, int sample, int head, int token,
-                                          uint32_t existing) {
-  const auto named =
-      reinterpret_cast<uint64_t>(tensor.head(sample, head) + int64_t{token} * tensor.token_stride);
+                                          uint32_t missing) {
+  // Products without a sign take fewer instructions.
+  const auto widened = [](int number) { return uint64_t{static_cast<uint32_t>(number)}; };
+  const auto named = reinterpret_cast<uint64_t>(
+      tensor.data + widened(sample) * tensor.sample_stride + widened(head) * tensor.head_stride +
+      widened(token) * widened(tensor.token_stride));
   const uint32_t row = ptx::fresh_thread_index() % kLanes / 8;
   const uint32_t vector = ptx::fresh_thread_index() % 8;
   const uint32_t address =
       ptx::shared_address(&tile) + (first_row + row) * 128 + (vector ^ row) * 16;
-  uint32_t copied[tile.kPanels];
+  bool copied[tile.kPanels];
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     const int column = panel * sm90::kPanelColumns + vector * kVectorElements;
-    copied[panel] = column < tensor.width ? existing >> row : 0;
+    copied[panel] = column < tensor.width;
   }
 #pragma unroll
   for (int n = 0; n < kRows; n += kCopiedRows) {
@@ -44,7 +48,7 @@ __device__ __forceinline__ void copy_rows(sm90::Tile<kSlots, kColumns>& tile, in
 #pragma unroll
     for (int panel = 0; panel < tile.kPanels; ++panel) {
       ptx::copy_async<16>((address ^ n % 8 * 16) + n * 128 + panel * tile.kPanelBytes,
-                          source + panel * 8, (copied[panel] >> n & 1) != 0);
+                          source + panel * 8, copied[panel] && (missing >> row >> n & 1) == 0);
     }
   }
 }
@@ -76,16 +80,19 @@ class Walk {
   __device__ __forceinline__ Walk(const AttentionParams& params, const Chunk& chunk,
                                   WalkState& state)
       : params_(params), chunk_(chunk), state_(state), steps_(chunk.steps_of(blockIdx.x)) {
-#if __CUDA_ARCH__ >= 900
-    // The last chunk's merge may fill what this launch leaves idle.
-    cudaTriggerProgrammaticLaunchCompletion();
-#endif
     wrap_ =
         steps_.size() == 0 ? 0 : steps_.begin + greater(steps_.end - chunk.turns[blockIdx.x], 0);
     fetch_entries(steps_.begin);
     fetch_entries(steps_.begin + 1);
     ptx::wait_for_copies();
     __syncthreads();
+  }
+
+  /// Before the first write, which reuses the memory that the last launch merges. The next merge
+  /// may then fill what this launch leaves idle.
+  __device__ __forceinline__ static void take_turn() {
+    await_last_launch();
+    admit_next_launch();
   }
 
   __device__ __forceinline__ Interval steps() const { return steps_; }
@@ -100,18 +107,19 @@ class Walk {
   __device__ __forceinline__ Row row(int n, int index) const {
     const Entry entry = state_.entries[n % WalkState::kDepth][index >> chunk_.team_bits];
     const int in_team = chunk_.head_in_team(index);
-    const int query = static_cast<int>(entry.query);
+    const int query = entry.query();
     return {index < step(n).rows,
             chunk_.tokens.begin + (query >> chunk_.head_bits),
             (query & ((1 << chunk_.head_bits) - 1)) + in_team,
-            (static_cast<int>(entry.choice) << chunk_.team_bits) + in_team,
-            static_cast<int>(entry.first_key),
-            static_cast<int>(entry.last_key)};
+            (entry.choice() << chunk_.team_bits) + in_team,
+            entry.first_key(),
+            entry.last_key()};
   }
 
   /// The row of which this lane holds one half of its fragments.
   __device__ __forceinline__ Row own_row(int n, int half) const {
-    return row(n, warp() % kGroupWarps * kSlotTokens + Fragment::row(half));
+    const uint32_t thread = ptx::fresh_thread_index();
+    return row(n, thread / kLanes % kGroupWarps * kSlotTokens + half * 8 + thread % kLanes / 4);
   }
 
   /// A bit for each of 32 keys that a row of step n sees. All are set if the row does not exist.
@@ -147,22 +155,23 @@ class Walk {
     }
   }
 
-  /// Starts gathering a warp's share of the rows of step n. `copies(copy, row, index)` must call
-  /// `copy(tile, tensor)` for each tensor. It is told of one row of that share.
+  /// Starts gathering a warp's share of the rows of step n. `copies(copy, row, index, exists)` must
+  /// call `copy(tile, tensor)` for each tensor. It is told of one row of that share. Past the end
+  /// of a list its last row stands again.
   template <class Copies>
   __device__ __forceinline__ void gather(int n, Copies copies) {
     constexpr int kRows = kStepRows / kWarps;
     const uint32_t thread = ptx::fresh_thread_index();
     const int first = thread / kLanes * kRows;
     const int index = first + thread % kRows;
-    const Row own = row(n, index);
+    const int rows = step(n).rows;
+    const Row own = row(n, lesser(index, rows - 1));
     const int sample = step(n).sample;
-    const uint32_t existing = __ballot_sync(ptx::kAllLanes, own.exists);
-    row_is_cut_ = own.exists && own.last_key - own.first_key < kKeys - 1;
+    row_is_cut_ = own.last_key - own.first_key < kKeys - 1;
     const auto copy = [&](auto& tile, const TensorView& tensor) {
-      copy_rows<kRows>(tile, first, tensor, sample, own.head, own.token, existing);
+      copy_rows<kRows>(tile, first, tensor, sample, own.head, own.token, 0);
     };
-    copies(copy, own, index);
+    copies(copy, own, index, index < rows);
   }
 
   /// Waits for all that was started. Returns whether the step that was gathered last needs a mask.
@@ -193,9 +202,10 @@ class Walk {
     const uint32_t present = __ballot_sync(ptx::kAllLanes, token >= 0);
     keys_are_cut_ = token < 0 || params_.mask.spans != nullptr;
     __syncthreads();
-    copy_rows<kRows>(k, first, params_.k, keys.sample, keys.kv_head, token, present);
-    copy_rows<kRows>(v, first, params_.v, keys.sample, keys.kv_head, token, present);
-    using Bits = std::conditional_t<kRows == kLanes, uint32_t, uint16_t>;
+    copy_rows<kRows>(k, first, params_.k, keys.sample, keys.kv_head, token, ~present);
+    copy_rows<kRows>(v, first, params_.v, keys.sample, keys.kv_head, token, ~present);
+    using Bits = std::conditional_t<kRows == 32, uint32_t,
+                                    std::conditional_t<kRows == 16, uint16_t, uint8_t>>;
     static_assert(kRows == 8 * sizeof(Bits));
     if (thread % kLanes == 0) reinterpret_cast<Bits*>(state_.present_keys)[first / kRows] = present;
   }
@@ -204,35 +214,6 @@ class Walk {
   __device__ __forceinline__ int2 own_places(int n) const {
     const auto place = [](const Row& own) { return own.exists ? own.place : -1; };
     return {place(own_row(n, 0)), place(own_row(n, 1))};
-  }
-
-  /// Writes a warp's fragments, from `first_column` on, as its rows' partial results. Each lane's
-  /// values stay together, and the merge puts the columns in order.
-  template <class Element, int kDim, int kColumns>
-  __device__ __forceinline__ void store_partial(int2 places,
-                                                const RegisterTile<1, kColumns>& result,
-                                                const float (&factor)[2],
-                                                int first_column = 0) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int place = half == 0 ? places.x : places.y;
-      if (place < 0) continue;
-      uint4* vector = reinterpret_cast<uint4*>(chunk_.partials) +
-                      (chunk_.first_vector(place, kDim / kVectorElements) +
-                       first_column / 32 * chunk_.partial_stride() + lane() % 4);
-#pragma unroll
-      for (int first = 0; first < kColumns; first += 2) {
-        uint32_t words[4];
-#pragma unroll
-        for (int word = 0; word < 4; ++word) {
-          const float* pair = result.at[0][first + word / 2].x + word % 2 * 4 + half * 2;
-          words[word] = ptx::pack<Element>(pair[0] * factor[half], pair[1] * factor[half]);
-        }
-        // Streaming, so that they do not push the queries out of the L2 cache.
-        __stcs(vector, uint4{words[0], words[1], words[2], words[3]});
-        vector += chunk_.partial_stride();
-      }
-    }
   }
 
  private:
