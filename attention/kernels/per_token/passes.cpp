@@ -10,7 +10,8 @@ namespace seqweave::kernels::per_token {
 namespace {
 
 constexpr int kMaxTeamHeads = 16;
-/// A chunk has room for at least this many partial results. Its queries about fill the L2 cache.
+/// A chunk has room for at least this many partial results of 16 bits, or for as many packed ones
+/// as take their place. Its queries about fill the L2 cache.
 constexpr int kLeastPartials = 1 << 20;
 /// With many keys it has this many for each, so that loading a tile of keys still pays.
 constexpr int kKeyPartials = 8;
@@ -62,7 +63,7 @@ Chunk first_chunk(const Call& call, bool is_backward, bool fixes_order) {
 
   const int tokens = params.mask.queries.count;
   const int partials =
-      std::max(kLeastPartials,
+      std::max(kLeastPartials * 16 / partial_bits(params),
                std::min(params.mask.keys.count, (1 << kChoiceBits) / kKeyPartials) * kKeyPartials);
   const int fitting = partials / (group_heads * chunk.team_choices);
   int most_tokens = std::min(fitting, 1 << (kQueryBits - chunk.head_bits));
