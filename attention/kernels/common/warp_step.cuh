@@ -59,6 +59,11 @@ class WarpStep {
     for_each_pair([&](int m, int n) { blocks_[m * kColumns + n].fetch(params_.bias, pair(m, n)); });
   }
 
+  /// All that a plain step does to the products q . k before their exponentials.
+  __device__ __forceinline__ void mask(Scores& scores) const {
+    if (needs_mask_) owned_.hide(scores, params_.mask, sample_, first_, streamed_);
+  }
+
   /// Forward: turns the products q . k into unnormalised weights.
   __device__ __forceinline__ auto weigh(Scores& scores, OnlineSoftmax<kRows>& softmax) const {
     complete(scores, [](float, int, int, int) {});
@@ -153,10 +158,6 @@ class WarpStep {
 
   __device__ __forceinline__ int column_position(int n, int i) const {
     return streamed_[n].position + Fragment::column(i);
-  }
-
-  __device__ __forceinline__ void mask(Scores& scores) const {
-    if (needs_mask_) owned_.hide(scores, params_.mask, sample_, first_, streamed_);
   }
 
   template <class Statistics>
