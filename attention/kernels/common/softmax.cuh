@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 
 #include "attention/kernels/common/fragment.cuh"
@@ -77,23 +78,18 @@ class OnlineSoftmax {
   /// Turns a step's scores into unnormalised weights.
   template <int kColumns>
   __device__ __forceinline__ Correction step(RegisterTile<kRows, kColumns>& scores) {
-    // Two chains for each row, because a maximum takes several cycles.
-    float chains[kRows][2][2];
-    scores.for_each([&](float& score, int m, int n, int i) {
-      float& chain = chains[m][Fragment::half(i)][i % 2];
-      chain = n == 0 && i < 4 ? score : fmaxf(chain, score);
-    });
     float top[kRows][2];
+    find_lane_maxima(scores, top);
     bool any_passes = false;
-    for_each_row<kRows>([&](int m, int half) {
-      top[m][half] = fmaxf(chains[m][half][0], chains[m][half][1]);
-      any_passes |= passes(rows_[m][half], top[m][half]);
-    });
+    for_each_row<kRows>(
+        [&](int m, int half) { any_passes |= passes(rows_[m][half], top[m][half]); });
     Correction correction;
     correction.is_needed = __any_sync(ptx::kAllLanes, any_passes);
     if (correction.is_needed) {
       for_each_row<kRows>([&](int m, int half) {
-        correction.factor[m][half] = raise(rows_[m][half], top[m][half]);
+        const float maximum = row_maximum(top[m][half]);
+        correction.factor[m][half] =
+            raise(rows_[m][half], maximum, passes(rows_[m][half], maximum));
       });
     }
     float shift[kRows][2];
@@ -103,6 +99,33 @@ class OnlineSoftmax {
       rows_[m][Fragment::half(i)].sum += score;
     });
     return correction;
+  }
+
+  /// A later step that seldom needs maxima: it tries the shifts as they are, and the sums show
+  /// whether a score has passed them by far. It corrects `out` itself.
+  template <class Element, int kColumns, int kOutColumns>
+  __device__ __forceinline__ void step_on_trial(RegisterTile<kRows, kColumns>& scores,
+                                                Weights<Element, kRows, kColumns>& weights,
+                                                RegisterTile<kRows, kOutColumns>& out) {
+    // Of a lane's weights in a row.
+    constexpr float kMaxSum = 48;
+    static_assert(kColumns * Fragment::kSize / 2 < kMaxSum, "a shift must not fall");
+    float sums[kRows][2];
+    weigh(scores, weights, sums);
+    float largest = sums[0][0];
+    for_each_row<kRows>([&](int m, int half) { largest = fmaxf(largest, sums[m][half]); });
+    if (__any_sync(ptx::kAllLanes, largest > kMaxSum)) {
+      float top[kRows][2];
+      find_lane_maxima(scores, top);
+      float factor[kRows][2];
+      for_each_row<kRows>([&](int m, int half) {
+        factor[m][half] =
+            raise(rows_[m][half], row_maximum(top[m][half]), row_maximum(sums[m][half]) > kMaxSum);
+      });
+      out.scale_rows(factor);
+      weigh(scores, weights, sums);
+    }
+    for_each_row<kRows>([&](int m, int half) { rows_[m][half].sum += sums[m][half]; });
   }
 
   /// Makes the compiler finish the last step here, where its sums hide behind its exponentials.
@@ -148,11 +171,43 @@ class OnlineSoftmax {
            row.shift;
   }
 
+  template <int kColumns>
+  __device__ __forceinline__ static void find_lane_maxima(RegisterTile<kRows, kColumns>& scores,
+                                                          float (&top)[kRows][2]) {
+    // Two chains for each row, because a maximum takes several cycles.
+    float chains[kRows][2][2];
+    scores.for_each([&](float& score, int m, int n, int i) {
+      float& chain = chains[m][Fragment::half(i)][i % 2];
+      chain = n == 0 && i < 4 ? score : fmaxf(chain, score);
+    });
+    for_each_row<kRows>(
+        [&](int m, int half) { top[m][half] = fmaxf(chains[m][half][0], chains[m][half][1]); });
+  }
+
+  /// Over the four lanes that share a row.
+  __device__ __forceinline__ static float row_maximum(float value) {
+    value = fmaxf(value, __shfl_xor_sync(ptx::kAllLanes, value, 1));
+    return fmaxf(value, __shfl_xor_sync(ptx::kAllLanes, value, 2));
+  }
+
+  /// Leaves the scores as they are. In a row that has seen no key, a key gets an infinite weight.
+  template <class Element, int kColumns>
+  __device__ __forceinline__ void weigh(RegisterTile<kRows, kColumns>& scores,
+                                        Weights<Element, kRows, kColumns>& weights,
+                                        float (&sums)[kRows][2]) const {
+    float left = 0;
+    scores.for_each([&](float& score, int m, int n, int i) {
+      const int half = Fragment::half(i);
+      const float weight = scale_.weight(score, fmaxf(rows_[m][half].shift, -FLT_MAX));
+      sums[m][half] = n == 0 && i == 2 * half ? weight : sums[m][half] + weight;
+      if (i % 2 == 1) weights.at[m][n][i / 2] = ptx::pack<Element>(left, weight);
+      left = weight;
+    });
+  }
+
   /// Returns the row's correction. No other row has a say, so none can change this one's bits.
-  __device__ __forceinline__ float raise(Row& row, float top) const {
-    top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, 1));
-    top = fmaxf(top, __shfl_xor_sync(ptx::kAllLanes, top, 2));
-    const float shift = passes(row, top) ? __fmul_rn(top, scale_.before) : row.shift;
+  __device__ __forceinline__ float raise(Row& row, float top, bool moves) const {
+    const float shift = moves ? __fmul_rn(top, scale_.before) : row.shift;
     const float factor = ptx::exp2((row.shift - finite(shift)) * scale_.after);
     row = {shift, row.sum * factor};
     return factor;

@@ -31,6 +31,8 @@ struct ForwardBlock {
   static constexpr Tiling kTiling = tiling<V>();
   static constexpr int kStepSlots = kTiling.step_slots;
   static constexpr int kStages = kTiling.stages;
+  /// Whether the softmax is on trial. The short steps of wider heads lose by its order of products.
+  static constexpr bool kTries = V::kPlain && kDim <= 192;
   using Pipe = Feed<Side::kQueries, V::kOwnedSlots, kStepSlots, kStages>;
   using Queries = OwnedTile<V::kOwnedSlots, kDim, kTiling.held_columns>;
 
@@ -91,7 +93,6 @@ struct ForwardBlock {
         return correction;
       };
       const auto start_out = [&](const Weights<Element, 1, kStepSlots>& weights, uint32_t step) {
-        pipe.streamed_tiles[kV].wait_until_full(step);
         wgmma::start<Element, kStepSlots>(out, true, weights, v[step % kStages].by_rows());
       };
 
@@ -100,23 +101,44 @@ struct ForwardBlock {
       wgmma::finish<0>(scores);
       exponentiate();
       Weights<Element, 1, kStepSlots> weights(scores);
-      // The softmax of one step runs beside the second product of the step before.
+      if constexpr (kTries) {
+        // A softmax on trial is short enough to hide behind another consumer's products. It needs
+        // the registers of the last weights, so their product goes first.
+        pipe.streamed_tiles[kV].wait_until_full(n);
 #pragma unroll 1
-      while ((flags & Pipe::Step::kEndsItem) == 0) {
-        ++n;
-        start_scores();
-        turns.pass();
-        start_out(weights, n - 1);
-        wgmma::finish<1>(scores);
-        const auto correction = exponentiate();
-        softmax.settle();
-        pipe.streamed_tiles[kV].keep_ahead(scores, n - 1);
-        wgmma::finish<0>(out);
-        pipe.streamed_tiles[kV].release(n - 1);
-        weights = Weights<Element, 1, kStepSlots>(scores);
-        correction.apply(out);
+        while ((flags & Pipe::Step::kEndsItem) == 0) {
+          start_out(weights, n++);
+          start_scores();
+          turns.pass();
+          wgmma::finish<1>(out);
+          pipe.streamed_tiles[kV].release(n - 1);
+          pipe.streamed_tiles[kV].wait_until_full(n);
+          wgmma::finish<0>(scores);
+          pipe.streamed_tiles[kK].release(n);
+          pipe.template warp_part<V>(params, item, n, flags, slot).mask(scores);
+          softmax.step_on_trial(scores, weights, out);
+        }
+      } else {
+        // The softmax of one step runs beside the second product of the step before.
+#pragma unroll 1
+        while ((flags & Pipe::Step::kEndsItem) == 0) {
+          ++n;
+          start_scores();
+          turns.pass();
+          pipe.streamed_tiles[kV].wait_until_full(n - 1);
+          start_out(weights, n - 1);
+          wgmma::finish<1>(scores);
+          const auto correction = exponentiate();
+          softmax.settle();
+          pipe.streamed_tiles[kV].keep_ahead(scores, n - 1);
+          wgmma::finish<0>(out);
+          pipe.streamed_tiles[kV].release(n - 1);
+          weights = Weights<Element, 1, kStepSlots>(scores);
+          correction.apply(out);
+        }
       }
       if (!Queries::kIsFreeAtOnce) pipe.owned_tiles.release(items);
+      if (!kTries) pipe.streamed_tiles[kV].wait_until_full(n);
       start_out(weights, n);
       wgmma::finish<0>(out);
       pipe.streamed_tiles[kV].release(n);
