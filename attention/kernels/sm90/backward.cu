@@ -39,13 +39,22 @@ __global__ __launch_bounds__(kOpenThreads) void open_workspace_kernel(
   const QuerySlot queries(params, workspace, own_slot());
   const int row = threadIdx.x / kLanesPerRow;
   const int token = (queries.slot.rows >> row & 1) != 0 ? queries.slot.token + row : -1;
-  const RowStatistics statistics = query_statistics<Element>(
-      params, grads, queries.sample, queries.head, token, params.terms() == Terms::kBias);
-  if (own_slot() == 0 && threadIdx.x == 0) workspace.statistics[-1] = {};
+  const RowStatistics statistics =
+      query_statistics<Element>(params, grads, queries.sample, queries.head, token,
+                                workspace.is_folded || params.terms() == Terms::kBias);
   if (lane() % kLanesPerRow != 0) return;
-  workspace.statistics[own_slot()].scaled_lse[SlotStatistics::place(row)] = statistics.scaled_lse;
-  workspace.statistics[own_slot()].out_dot_grad[SlotStatistics::place(row)] =
-      statistics.out_dot_grad;
+  const auto write = [&](int number, RowStatistics values) {
+    if (workspace.is_folded) {
+      workspace.statistics_of<FoldedStatistics>(number).rows[row] =
+          FoldedRow::of(values, params.scale);
+    } else {
+      SlotStatistics& slot = workspace.statistics_of<SlotStatistics>(number);
+      slot.scaled_lse[SlotStatistics::place(row)] = values.scaled_lse;
+      slot.out_dot_grad[SlotStatistics::place(row)] = values.out_dot_grad;
+    }
+  };
+  write(own_slot(), statistics);
+  if (own_slot() == 0) write(-1, {});
 }
 
 /// A warp scales and rounds one panel of dq, and a block one slot.
@@ -70,28 +79,34 @@ struct WorkspaceShape {
       : slots_per_head(params.mask.queries.num_slots()),
         slots(int64_t{params.batch} * params.heads.count * slots_per_head),
         panels_per_slot(plans.queries ? 0 : padded_head_dim(params) / 64),
+        is_folded(!plans.queries && params.dtype == DataType::kBfloat16 &&
+                  folds_statistics(padded_head_dim(params), params.terms())),
         scratch_bytes(std::max(
             Work(params, plans.keys, Pass::kKeyValueGradient).scratch_bytes(),
             plans.queries ? Work(params, *plans.queries, Pass::kQueryGradient).scratch_bytes()
                           : 0)) {}
 
   size_t bytes() const {
-    return scratch_bytes + (slots + 1) * sizeof(SlotStatistics) +
+    return scratch_bytes + (slots + 1) * statistics_bytes() +
            slots * panels_per_slot * sizeof(GradientPanel);
   }
 
   QueryWorkspace in(void* memory) const {
     // After the statistics of spare slots, whose number is -1.
-    auto* statistics =
-        reinterpret_cast<SlotStatistics*>(static_cast<char*>(memory) + scratch_bytes) + 1;
-    return {statistics,
-            panels_per_slot > 0 ? reinterpret_cast<GradientPanel*>(statistics + slots) : nullptr,
-            panels_per_slot, slots_per_head};
+    char* statistics = static_cast<char*>(memory) + scratch_bytes + statistics_bytes();
+    auto* grad_q = reinterpret_cast<GradientPanel*>(statistics + slots * statistics_bytes());
+    return {statistics, panels_per_slot > 0 ? grad_q : nullptr, panels_per_slot, slots_per_head,
+            is_folded};
+  }
+
+  size_t statistics_bytes() const {
+    return is_folded ? sizeof(FoldedStatistics) : sizeof(SlotStatistics);
   }
 
   int slots_per_head;
   int64_t slots;
   int panels_per_slot;
+  bool is_folded;
   size_t scratch_bytes;
 };
 

@@ -1,6 +1,7 @@
 // The passes of backward, and what they keep in memory for each slot of queries.
 #pragma once
 
+#include "attention/kernels/sm90/folded_statistics.cuh"
 #include "attention/kernels/sm90/variant.cuh"
 
 namespace seqweave::kernels::sm90 {
@@ -60,10 +61,16 @@ class ColumnStatistics {
 
 /// Both arrays are indexed by `StreamedSlot::number`.
 struct QueryWorkspace {
-  SlotStatistics* statistics;
+  void* statistics;  ///< `FoldedStatistics` if they are folded, and otherwise `SlotStatistics`.
   GradientPanel* grad_q;  ///< A panel for each 64 columns. Null if dq has a pass of its own.
   int panels_per_slot;
   int slots_per_head;
+  bool is_folded;
+
+  template <class Statistics>
+  __device__ __forceinline__ Statistics& statistics_of(int number) const {
+    return static_cast<Statistics*>(statistics)[number];
+  }
 };
 
 struct BackwardCall {
@@ -81,17 +88,19 @@ __device__ __forceinline__ void load_owned_statistics(SlotStatistics (&slots)[kS
   const int first =
       (item.sample * call.params.heads.count + item.head) * call.workspace.slots_per_head;
   const int number = item.owned.numbers[lane()];
-  ptx::load_bytes(slots + lane(), call.workspace.statistics + (number < 0 ? -1 : first + number),
+  ptx::load_bytes(slots + lane(),
+                  &call.workspace.statistics_of<SlotStatistics>(number < 0 ? -1 : first + number),
                   sizeof(SlotStatistics), barrier);
 }
 
-template <class Step>
-__device__ __forceinline__ void load_streamed_statistics(SlotStatistics* slots,
+template <class Statistics, class Step>
+__device__ __forceinline__ void load_streamed_statistics(Statistics* slots,
                                                          const BackwardCall& call,
                                                          ptx::Barrier& barrier, const Step& step) {
   if (lane() >= int{sizeof step.slots / sizeof step.slots[0]}) return;
-  ptx::load_bytes(slots + lane(), call.workspace.statistics + step.slots[lane()].number,
-                  sizeof(SlotStatistics), barrier);
+  ptx::load_bytes(slots + lane(),
+                  &call.workspace.statistics_of<Statistics>(step.slots[lane()].number),
+                  sizeof(Statistics), barrier);
 }
 
 cudaError_t query_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,

@@ -21,27 +21,22 @@ struct KeyValueGradientArguments : BackwardCall {
 /// warp until they had left; a bulk addition runs beside the next step.
 class alignas(128) Outbox {
  public:
-  __device__ __forceinline__ void init() { number_ = -1; }
-
-  /// `number` is that of a panel in the workspace, and negative for a spare slot.
-  __device__ __forceinline__ void put(const RegisterTile<1, GradientPanel::kFragments>& grad_q,
-                                      int number) {
+  __device__ __forceinline__ void put(const RegisterTile<1, GradientPanel::kFragments>& grad_q) {
     ptx::wait_for_terms();
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < 2 * GradientPanel::kFragments; ++n) box_.at[n][lane()] = grad_q.vector(n);
-    number_ = number;
   }
 
-  /// Once after each `put`, with an async-proxy fence between the two.
-  __device__ __forceinline__ void send(GradientPanel* panels) const {
+  /// Once after each `put`, with an async-proxy fence between the two. `number` is that of a panel
+  /// in the workspace, and negative for a spare slot.
+  __device__ __forceinline__ void send(GradientPanel* panels, const int& number) const {
     __syncwarp();
-    if (number_ >= 0 && lane() == 0) ptx::add_bytes(panels + number_, &box_, sizeof box_);
+    if (number >= 0 && lane() == 0) ptx::add_bytes(panels + number, &box_, sizeof box_);
   }
 
  private:
   GradientPanel box_;
-  int number_;
 };
 
 template <class V, bool kAddsGradQ>
@@ -52,7 +47,8 @@ struct KeyValueGradientBlock {
   /// below the other at 64.
   static constexpr int kStepSlots = kDim == 64 && kAddsGradQ ? 8 : 4;
   static constexpr int kStages = kAddsGradQ || (V::kNarrow && kDim == 128) ? 2 : 4;
-  static constexpr bool kHasSpareRegisters = kStepSlots == 4 && V::kPlain && !V::kNarrow;
+  static constexpr bool kFolds =
+      kAddsGradQ && folds_statistics(kDim, V::kTerms) && std::is_same_v<Element, __nv_bfloat16>;
   static_assert(!kAddsGradQ || V::kConsumers == 2);
   using Pipe = Feed<Side::kKeys, V::kOwnedSlots, kStepSlots, kStages>;
   using Rounded = Weights<Element, 1, kStepSlots>;
@@ -60,6 +56,10 @@ struct KeyValueGradientBlock {
   struct GradQBuffers {
     Tile<V::kOwnedSlots, kStepSlots * kSlotTokens> grad_scores[2];
     Outbox outboxes[V::kOwnedSlots];
+    int numbers[V::kOwnedSlots];  ///< Of the outboxes' panels, if no register is left for them.
+  };
+  struct Subtractions {
+    Subtraction lse, out_dot_grad;
   };
   struct Absent {};
 
@@ -67,7 +67,8 @@ struct KeyValueGradientBlock {
   Tile<kStepSlots, kDim> streamed[2][kStages];
   std::conditional_t<kAddsGradQ, GradQBuffers, Absent> for_grad_q;
   BiasBuffer<V, kStepSlots> bias;
-  SlotStatistics statistics[kStages][kStepSlots];
+  std::conditional_t<kFolds, FoldedStatistics, SlotStatistics> statistics[kStages][kStepSlots];
+  std::conditional_t<kFolds, Subtractions, Absent> less;
   Pipe pipe;
 
   __device__ __forceinline__ void produce(const KeyValueGradientArguments& arguments) {
@@ -86,11 +87,103 @@ struct KeyValueGradientBlock {
   }
 
   __device__ __forceinline__ void consume(const KeyValueGradientArguments& arguments, int slot) {
+    if constexpr (kFolds) {
+      consume_in_step(arguments, slot);
+    } else {
+      consume_in_turns(arguments, slot);
+    }
+  }
+
+  /// Both consumers go through a step together. Each starts a product as soon as it has the
+  /// operands, and works on the next one's meanwhile.
+  __device__ __forceinline__ void consume_in_step(const KeyValueGradientArguments& arguments,
+                                                  int slot) {
     const AttentionParams& params = arguments.params;
     const int consumer = slot / kGroupSlots;
+    Outbox& outbox = for_grad_q.outboxes[slot];
+    const auto meet = [] { ptx::sync_named(kGradScoresBarrier, 2 * kGroupThreads); };
+    if (slot == 0) {
+      less.lse.init(&FoldedRow::lse);
+      less.out_dot_grad.init(&FoldedRow::out_dot_grad);
+    }
+    ptx::fence_async_proxy();
+    meet();
+
+    uint32_t n = 0;  // Counts steps over all items.
+    for (uint32_t items = 0;; ++items) {
+      pipe.owned_tiles.wait_until_full(items);
+      const typename Pipe::Item& item = pipe.item(items);
+      if (item.sample < 0) break;
+
+      RegisterTile<1, kDim / 16> grad_k, grad_v;
+      uint32_t flags;
+      const auto await_step = [&] {
+        pipe.streamed_tiles[kQ].wait_until_full(n);
+        flags = pipe.step(n).flags;
+        pipe.streamed_tiles[kGradOut].wait_until_full(n);
+      };
+      await_step();
+      int number = -1;  // Of the panel in the outbox.
+      bool ends_item;
+#pragma unroll 1
+      do {
+        const auto& q = streamed[kQ][n % kStages];
+        const auto& grad_out = streamed[kGradOut][n % kStages];
+        RegisterTile<1, kStepSlots> scores, grad;
+        less.lse.template start<Element, kDim / 16>(scores, k.by_columns(consumer * kGroupSlots),
+                                                    q.by_columns(), statistics[n % kStages]);
+        less.out_dot_grad.template start<Element, kDim / 16>(
+            grad, v.by_columns(consumer * kGroupSlots), grad_out.by_columns(),
+            statistics[n % kStages]);
+        ends_item = (flags & Pipe::Step::kEndsItem) != 0;
+        const auto part = pipe.template warp_part<V>(params, item, n, flags, slot);
+        wgmma::finish<1>(scores);
+        part.mask(scores);
+        const float to_base_2 = params.scale * kLog2E;
+        scores.for_each([&](float& score, int, int, int) { score = ptx::exp2(score * to_base_2); });
+        const Rounded weights(scores);
+        wgmma::start<Element, kStepSlots>(grad_v, true, weights, grad_out.by_rows());
+
+        wgmma::finish<1>(grad);
+        grad.for_each([&](float& value, int m, int c, int i) { value *= scores.at[m][c].x[i]; });
+        const Rounded grad_scores(grad);
+        auto& all_grad_scores = for_grad_q.grad_scores[n % 2];
+        all_grad_scores.write(slot, grad_scores.at[0]);
+        wgmma::start<Element, kStepSlots>(grad_k, true, grad_scores, q.by_rows());
+
+        // One fence serves ds and the last step's dq. A second, to send that sooner, costs far
+        // more.
+        ptx::fence_async_proxy();
+        outbox.send(arguments.workspace.grad_q, number);
+        number = pipe.step(n).slots[slot % kStepSlots].number * (kDim / 64) + consumer;
+        meet();
+        RegisterTile<1, GradientPanel::kFragments> grad_q;
+        wgmma::start<Element, V::kOwnedSlots>(grad_q, false, all_grad_scores.by_rows(),
+                                              k.by_rows(consumer));
+        wgmma::finish<1>(grad_v, grad_k);
+        pipe.streamed_tiles[kQ].release(n);
+        pipe.streamed_tiles[kGradOut].release(n++);
+        if (!ends_item) await_step();
+        wgmma::finish<0>(grad_q);
+        outbox.put(grad_q);
+      } while (!ends_item);
+
+      pipe.owned_tiles.release(items);
+      ptx::fence_async_proxy();
+      outbox.send(arguments.workspace.grad_q, number);
+      deliver(grad_k, grad_v, arguments, item, slot);
+    }
+    ptx::wait_for_terms();
+  }
+
+  __device__ __forceinline__ void consume_in_turns(const KeyValueGradientArguments& arguments,
+                                                   int slot) {
+    const AttentionParams& params = arguments.params;
+    const int consumer = slot / kGroupSlots;
+    constexpr bool kHasSpareRegisters = kStepSlots == 4 && V::kPlain && !V::kNarrow;
     // A step takes two turns: one for the scores and their gradient, one for the sums.
     const Turns<V::kConsumers> turns(consumer);
-    if constexpr (kAddsGradQ) for_grad_q.outboxes[slot].init();
+    if constexpr (kAddsGradQ) for_grad_q.numbers[slot] = -1;
     uint32_t n = 0;  // Counts steps over all items.
     for (uint32_t items = 0;; ++items) {
       pipe.owned_tiles.wait_until_full(items);
@@ -132,7 +225,7 @@ struct KeyValueGradientBlock {
         if constexpr (kAddsGradQ) {
           for_grad_q.grad_scores[n % 2].write(slot, grad_scores.at[0]);
           ptx::fence_async_proxy();
-          for_grad_q.outboxes[slot].send(arguments.workspace.grad_q);
+          for_grad_q.outboxes[slot].send(arguments.workspace.grad_q, for_grad_q.numbers[slot]);
           if (consumer != 0) ptx::arrive_named(kGradScoresBarrier, 2 * kGroupThreads);
         }
 
@@ -157,24 +250,39 @@ struct KeyValueGradientBlock {
         if constexpr (kAddsGradQ) {
           wgmma::finish<0>(grad_q);
           if (ends_item) pipe.owned_tiles.release(items);
-          for_grad_q.outboxes[slot].put(grad_q, number * (kDim / 64) + panel);
+          for_grad_q.outboxes[slot].put(grad_q);
+          for_grad_q.numbers[slot] = number * (kDim / 64) + panel;
         }
       } while (!ends_item);
 
-      if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v))
-        continue;
-      grad_k.scale(params.scale);
-      if constexpr (!V::kPlain) grad_v.scale(params.dropout.keep_scale);
-      const Slot keys = item.owned.slots[slot];
-      store_gradient<Element>(grad_v.at[0], arguments.grads.grad_v, item.sample, item.head, keys);
-      store_gradient<Element>(grad_k.at[0], arguments.grads.grad_k, item.sample, item.head, keys);
+      deliver(grad_k, grad_v, arguments, item, slot);
     }
     if constexpr (kAddsGradQ) {
       ptx::fence_async_proxy();
-      for_grad_q.outboxes[slot].send(arguments.workspace.grad_q);
+      for_grad_q.outboxes[slot].send(arguments.workspace.grad_q, for_grad_q.numbers[slot]);
       ptx::wait_for_terms();
     }
   }
+
+  __device__ __forceinline__ static void deliver(RegisterTile<1, kDim / 16>& grad_k,
+                                                 RegisterTile<1, kDim / 16>& grad_v,
+                                                 const KeyValueGradientArguments& arguments,
+                                                 const typename Pipe::Item& item, int slot) {
+    const AttentionParams& params = arguments.params;
+    if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v)) return;
+    grad_k.scale(params.scale);
+    if constexpr (!V::kPlain) grad_v.scale(params.dropout.keep_scale);
+    const Slot keys = item.owned.slots[slot];
+    store_gradient<Element>(grad_v.at[0], arguments.grads.grad_v, item.sample, item.head, keys);
+    store_gradient<Element>(grad_k.at[0], arguments.grads.grad_k, item.sample, item.head, keys);
+  }
+};
+
+/// With folded statistics the consumers gain by any register that the producer can spare.
+template <class V>
+struct WithLeanProducer : V {
+  static constexpr int kProducerRegisters = 24;
+  static constexpr int kConsumerRegisters = 240;
 };
 
 }  // namespace
@@ -198,8 +306,9 @@ cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, v
     if constexpr (!has_one_pass(V::kOwnedSlots, V::kDim, V::kTerms)) {
       return cudaErrorInvalidValue;
     } else {
-      return launch_persistent<V, KeyValueGradientBlock<V, true>>(arguments, work, scratch,
-                                                                  streams);
+      using Block = KeyValueGradientBlock<V, true>;
+      using Launched = std::conditional_t<Block::kFolds, WithLeanProducer<V>, V>;
+      return launch_persistent<Launched, Block>(arguments, work, scratch, streams);
     }
   });
 }

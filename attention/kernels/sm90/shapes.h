@@ -11,6 +11,13 @@ constexpr int max_head_dim(Terms terms) {
   return terms == Terms::kPlain ? 512 : (terms == Terms::kGeneral ? 256 : 128);
 }
 
+/// Whether a backward of one pass lets the products subtract the queries' statistics. Any other
+/// term would have to come first, and at head dim 64 the registers forbid the order that gains by
+/// it.
+SEQWEAVE_HOST_DEVICE constexpr bool folds_statistics(int dim, Terms terms) {
+  return dim == 128 && terms == Terms::kPlain;
+}
+
 /// A warp has registers for a result of so many columns. A wider one is computed in parts.
 constexpr int kMaxResultColumns = 256;
 
@@ -68,11 +75,12 @@ SEQWEAVE_HOST_DEVICE constexpr bool has_one_pass(int owned_slots, int dim, Terms
 }
 
 /// The floats that a plain backward keeps for each query of each head: two statistics, and dq if it
-/// has one pass.
+/// has one pass. Folded statistics take twice the room.
 constexpr int workspace_floats(int key_width, int value_width) {
   const int dim = padded_head_dim(key_width, value_width, Terms::kPlain);
   const int slots = wide_slots(Pass::kKeyValueGradient, dim, Terms::kPlain);
-  return 2 + (has_one_pass(slots, dim, Terms::kPlain) ? dim : 0);
+  return (folds_statistics(dim, Terms::kPlain) ? 4 : 2) +
+         (has_one_pass(slots, dim, Terms::kPlain) ? dim : 0);
 }
 
 }  // namespace seqweave::kernels::sm90
