@@ -79,8 +79,7 @@ struct WorkspaceShape {
       : slots_per_head(params.mask.queries.num_slots()),
         slots(int64_t{params.batch} * params.heads.count * slots_per_head),
         panels_per_slot(plans.queries ? 0 : padded_head_dim(params) / 64),
-        is_folded(!plans.queries && params.dtype == DataType::kBfloat16 &&
-                  folds_statistics(padded_head_dim(params), params.terms())),
+        is_folded(!plans.queries && folds_statistics(padded_head_dim(params), params.terms())),
         scratch_bytes(std::max(
             Work(params, plans.keys, Pass::kKeyValueGradient).scratch_bytes(),
             plans.queries ? Work(params, *plans.queries, Pass::kQueryGradient).scratch_bytes()

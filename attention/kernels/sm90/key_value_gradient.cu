@@ -47,8 +47,7 @@ struct KeyValueGradientBlock {
   /// below the other at 64.
   static constexpr int kStepSlots = kDim == 64 && kAddsGradQ ? 8 : 4;
   static constexpr int kStages = kAddsGradQ || (V::kNarrow && kDim == 128) ? 2 : 4;
-  static constexpr bool kFolds =
-      kAddsGradQ && folds_statistics(kDim, V::kTerms) && std::is_same_v<Element, __nv_bfloat16>;
+  static constexpr bool kFolds = kAddsGradQ && folds_statistics(kDim, V::kTerms);
   static_assert(!kAddsGradQ || V::kConsumers == 2);
   using Pipe = Feed<Side::kKeys, V::kOwnedSlots, kStepSlots, kStages>;
   using Rounded = Weights<Element, 1, kStepSlots>;
