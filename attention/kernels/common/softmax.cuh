@@ -107,8 +107,8 @@ class OnlineSoftmax {
   __device__ __forceinline__ void step_on_trial(RegisterTile<kRows, kColumns>& scores,
                                                 Weights<Element, kRows, kColumns>& weights,
                                                 RegisterTile<kRows, kOutColumns>& out) {
-    // Of a lane's weights in a row.
-    constexpr float kMaxSum = 48;
+    // Of a lane's weights in a row. A failed trial is dear, so this is wider than the other margin.
+    constexpr float kMaxSum = 256;
     static_assert(kColumns * Fragment::kSize / 2 < kMaxSum, "a shift must not fall");
     float sums[kRows][2];
     weigh(scores, weights, sums);
