@@ -57,6 +57,7 @@ struct Case {
   bool has_grad_lse = false;
   int keys = tokens;  ///< `tokens` is the number of queries.
   int value_dim = dim;
+  float sharpness = 1;  ///< The scores' standard deviation.
 };
 
 class Problem {
@@ -66,7 +67,7 @@ class Problem {
   explicit Problem(const Case& c) : of(c) {
     params = {.dtype = DataType::kBfloat16,
               .batch = 1,
-              .scale = 1 / std::sqrt(static_cast<float>(c.dim)),
+              .scale = c.sharpness / std::sqrt(static_cast<float>(c.dim)),
               .heads = {c.heads, 0, c.group_size},
               .softcap = c.softcap,
               .query_offset = c.keys - c.tokens};
