@@ -38,15 +38,15 @@ struct OwnedSlots {
                                             : tokens.nth_slot(item.first_owned + index);
     const Slot slot = tokens.slot(id);
     const uint32_t rows = mask.unpadded(kSide, item.sample, slot).rows;
+    slots[index] = slot;
+    numbers[index] = slot.rows != 0 ? tokens.slot_number(id) : -1;
+    unpadded_rows[index] = rows;
     Interval first{0, 0};
     Interval last{0, 0};
     if (rows != 0) {
       first = mask.reach(kSide, item.sample, slot.position + __ffs(rows) - 1);
       last = mask.reach(kSide, item.sample, slot.position + 31 - __clz(rows));
     }
-    slots[index] = slot;
-    numbers[index] = slot.rows != 0 ? tokens.slot_number(id) : -1;
-    unpadded_rows[index] = rows;
     any_row_reach[index] = {first.begin, last.end};
     const bool is_whole = rows == kWholeSlot && (mask.spans == nullptr || plan.is_made_on_device);
     every_row_reach[index] = is_whole ? Interval{last.begin, first.end} : Interval{0, 0};

@@ -203,11 +203,11 @@ class Feed {
     const Mask& mask = params.mask;
     int filled = 0;
     step_ring_.wait_until_empty(open_step);
-    const Interval heads = params.heads.query_heads(kSide, item.head);
+    const auto heads = [&] { return params.heads.query_heads(kSide, item.head); };
     const auto together = [&] { return kSide == Side::kKeys ? item.heads_in_turn : 1; };
 #pragma unroll 1
-    for (int head = heads.begin; head < heads.end; head += together()) {
-      const int list = item.first_list + head - heads.begin;
+    for (int head = heads().begin; head < heads().end; head += together()) {
+      const int list = item.first_list + head - heads().begin;
       const int length = item.owned.list_length(mask, plan, list);
       const int turns = ceil_div(length, kTurn);
 #pragma unroll 1
