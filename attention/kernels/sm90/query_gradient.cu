@@ -14,7 +14,7 @@ struct QueryGradientArguments : BackwardCall {
 /// The held columns are those of q, and as many of dout.
 template <class V>
 constexpr Tiling tiling() {
-  if (V::kDim == 256) return V::kPlain ? Tiling{2, 3, 64} : Tiling{2, 2, 0};
+  if (V::kDim == 256) return V::kPlain ? Tiling{3, 2, 64} : Tiling{2, 2, 0};
   if (V::kDim == 192) return {4, 3, 0};
   const int step_slots = V::kDim == 64 && !V::kNarrow && V::kPlain ? 8 : 4;
   // Where the product for dq has the shape of the one for dout . v, ptxas 13.0 gives both the same

@@ -25,9 +25,12 @@ struct Variant {
   static constexpr bool kNarrow = kConsumers == 1;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
   static constexpr int kBlocksPerSm = blocks_per_sm(kConsumers * kGroupSlots);
+  /// ptxas keeps 32 of a consumer's registers from wgmma, and these passes need 208 for it.
+  static constexpr bool kIsCrowded = kPlain && kPass != Pass::kForward && kDim > 128;
   // Over an SM's warpgroups these add up to at most 512.
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kNarrow ? 224 : (kConsumers == 2 ? 232 : 160);
+  static constexpr int kProducerRegisters = kConsumers != 2 ? 32 : (kIsCrowded ? 24 : 40);
+  static constexpr int kConsumerRegisters =
+      kConsumers != 2 ? (kNarrow ? 224 : 160) : (kIsCrowded ? 240 : 232);
 };
 
 /// How a pass divides its work, which is as coarsely as registers and shared memory allow.
