@@ -1,7 +1,7 @@
 // A pass of backward for wide heads. Both consumer warpgroups own the same 64 rows. The first turns
 // q . k into weights, and the second turns dout . v into the scores' gradients, with factors that
-// the first hands over. For keys, the first then sums dv and the second dk. For queries, the second
-// hands the gradients back and each sums half of dq.
+// the first hands over. The first then sums dv and the second dk. At head dim 512 a launch gives
+// only one of dq, dk and dv, and each sums half of it.
 #include "attention/kernels/sm90/backward.cuh"
 
 namespace seqweave::kernels::sm90 {
@@ -14,7 +14,7 @@ enum Handover { kFactors = 3, kGradScores };
 
 struct PairedArguments : BackwardCall {
   TensorMaps owned[2], streamed[2];
-  int first_column;  ///< Of dk and dv.
+  bool is_for_grad_v;  ///< If a launch gives only one gradient.
   ItemOrder order;
   Scratch scratch;
 };
@@ -24,18 +24,19 @@ __host__ __device__ const TensorView& operand(const BackwardCall& call, Side sid
   return role == kScores ? call.params.q : call.grads.grad_out;
 }
 
-template <class V>
+template <class V, Side kSide>
 constexpr Tiling tiling() {
   if (V::kDim == 192) return {6, 2, 192};
   if (V::kDim == 256) return V::kPlain ? Tiling{4, 2, 128} : Tiling{3, 2, 0};
-  return {2, 2, 192};
+  return {2, 2, kSide == Side::kKeys ? 256 : 192};
 }
 
 template <class V, Side kSide>
 struct PairedBlock {
   using Element = typename V::Element;
   static constexpr bool kOwnsKeys = kSide == Side::kKeys;
-  static constexpr Tiling kTiling = tiling<V>();
+  static constexpr bool kSumsHalves = V::kDim > kMaxResultColumns;
+  static constexpr Tiling kTiling = tiling<V, kSide>();
   static constexpr int kStepSlots = kTiling.step_slots;
   static constexpr int kStages = kTiling.stages;
   using Pipe = Feed<kSide, kGroupSlots, kStepSlots, kStages, 2 * kGroupSlots>;
@@ -91,14 +92,13 @@ struct PairedBlock {
   template <Role kRole, class Owned, class Streamed>
   __device__ __forceinline__ void play(const PairedArguments& arguments, int slot,
                                        const Owned& owned, const Streamed* streamed) {
-    constexpr bool kSumsGradV = kOwnsKeys && kRole == kScores;
-    /// The streamed tile that the second product reads.
-    constexpr Role kSummed = kSumsGradV ? kGrad : kScores;
-    constexpr int kColumns = lesser(dim(kSummed), kMaxResultColumns);
     const AttentionParams& params = arguments.params;
-    const int first_column = V::kDim <= kMaxResultColumns ? 0
-                             : kOwnsKeys                  ? arguments.first_column
-                                                          : kRole * kColumns;
+    const bool sums_grad_v =
+        kOwnsKeys && (kSumsHalves ? arguments.is_for_grad_v : kRole == kScores);
+    const Role summed = sums_grad_v ? kGrad : kScores;  // The tile that the second product reads.
+    constexpr int kColumns =
+        kSumsHalves ? kMaxResultColumns : dim(kRole == kScores ? kGrad : kScores);
+    constexpr int kFirstColumn = kSumsHalves ? kRole * kColumns : 0;
     const Turns<2> turns(kRole);
     uint32_t n = 0;  // Counts steps over all items.
     for (uint32_t items = 0;; ++items) {
@@ -117,54 +117,61 @@ struct PairedBlock {
         const int stage = n % kStages;
         Scores products;
         pipe.streamed_tiles[kRole].wait_until_full(n);
-        turns.wait();
-        wgmma::start<Element, dim(kRole) / 16>(products, false, rows, streamed[stage].by_columns());
-        turns.pass();
-        pipe.streamed_tiles[1 - kRole].wait_until_full(n);
         const uint32_t flags = pipe.step(n).flags;
         ends_item = (flags & Pipe::Step::kEndsItem) != 0;
-        auto part = pipe.template warp_part<V>(params, item, n, flags, slot);
-        if (kRole == kScores) part.draw();
-        const auto queries = [&](int m, int column, int i) {
-          if constexpr (kOwnsKeys) {
-            return ColumnStatistics<kStepSlots, false>(statistics + stage * kStepSlots)(m, column,
-                                                                                        i);
-          } else {
-            return own[Fragment::half(i)];
-          }
-        };
-        wgmma::finish<0>(products);
-        if (!Owned::kIsFreeAtOnce && ends_item) pipe.owned_tiles.release(items);
-
-        if constexpr (kRole == kScores) {
-          hand_over(part.weigh_again(products, queries), slot, kFactors);
+        turns.wait();
+        if (kRole == kGrad && sums_grad_v) {
+          // It has no use for dout . v, and without dropout the factors are the weights.
+          static_assert(V::kPlain || !kSumsHalves);
+          turns.pass();
+          pipe.streamed_tiles[kScores].wait_until_full(n);
+          products = receive(slot, kFactors);
         } else {
-          Scores factors = receive(slot, kFactors);
-          part.apply_factors(products, factors, queries);
-          if (!kOwnsKeys) hand_over(products, slot, kGradScores);
+          wgmma::start<Element, dim(kRole) / 16>(products, false, rows,
+                                                 streamed[stage].by_columns());
+          turns.pass();
+          pipe.streamed_tiles[1 - kRole].wait_until_full(n);
+          auto part = pipe.template warp_part<V>(params, item, n, flags, slot);
+          if (kRole == kScores) part.draw();
+          const auto queries = [&](int m, int column, int i) {
+            if constexpr (kOwnsKeys) {
+              return ColumnStatistics<kStepSlots, false>(statistics + stage * kStepSlots)(m, column,
+                                                                                          i);
+            } else {
+              return own[Fragment::half(i)];
+            }
+          };
+          wgmma::finish<0>(products);
+          if constexpr (kRole == kScores) {
+            hand_over(part.weigh_again(products, queries), slot, kFactors);
+          } else {
+            part.apply_factors(products, receive(slot, kFactors), queries);
+            if (kSumsHalves) hand_over(products, slot, kGradScores);
+          }
         }
-        pipe.streamed_tiles[1 - kSummed].release(n);
-        if (!kOwnsKeys && kRole == kScores) products = receive(slot, kGradScores);
+        if (!Owned::kIsFreeAtOnce && ends_item) pipe.owned_tiles.release(items);
+        pipe.streamed_tiles[1 - summed].release(n);
+        if (kRole == kScores && !sums_grad_v) products = receive(slot, kGradScores);
         const Rounded terms(products);
 
         turns.wait();
-        const int first_panel = first_column / kPanelColumns;
+        constexpr int kFirstPanel = kFirstColumn / kPanelColumns;
         wgmma::start<Element, kStepSlots>(sum, true, terms,
-                                          kSumsGradV
-                                              ? streamed_for_grad[stage].by_rows(first_panel)
-                                              : streamed_for_scores[stage].by_rows(first_panel));
+                                          sums_grad_v
+                                              ? streamed_for_grad[stage].by_rows(kFirstPanel)
+                                              : streamed_for_scores[stage].by_rows(kFirstPanel));
         turns.pass();
         wgmma::finish<0>(sum);
-        pipe.streamed_tiles[kSummed].release(n++);
+        pipe.streamed_tiles[summed].release(n++);
       } while (!ends_item);
 
       const int warp = kRole * kGroupSlots + slot;
       if (item.num_parts > 1 && !Partials(arguments.scratch, item, warp).sum(sum)) continue;
-      sum.scale(kSumsGradV ? params.dropout.keep_scale : params.scale);
+      sum.scale(sums_grad_v ? params.dropout.keep_scale : params.scale);
       const GradientParams& grads = arguments.grads;
-      store_gradient<Element>(sum.at[0],
-                              kSumsGradV ? grads.grad_v : (kOwnsKeys ? grads.grad_k : grads.grad_q),
-                              item.sample, item.head, item.owned.slots[slot], first_column);
+      store_gradient<Element>(
+          sum.at[0], sums_grad_v ? grads.grad_v : (kOwnsKeys ? grads.grad_k : grads.grad_q),
+          item.sample, item.head, item.owned.slots[slot], kFirstColumn);
     }
   }
 
@@ -198,11 +205,12 @@ cudaError_t run(const BackwardCall& call, const PlanView& plan, void* scratch,
   }
   return with_variant<kPass, true>(params, plan, [&](auto variant) {
     using V = decltype(variant);
-    do {
-      SEQWEAVE_TRY(launch_persistent<V, PairedBlock<V, kSide>>(arguments, work, scratch, streams));
-      arguments.first_column += kMaxResultColumns;
-    } while (kSide == Side::kKeys && arguments.first_column < V::kDim);
-    return cudaSuccess;
+    using Block = PairedBlock<V, kSide>;
+    if (Block::kOwnsKeys && Block::kSumsHalves) {
+      SEQWEAVE_TRY(launch_persistent<V, Block>(arguments, work, scratch, streams));
+      arguments.is_for_grad_v = true;
+    }
+    return launch_persistent<V, Block>(arguments, work, scratch, streams);
   });
 }
 
