@@ -66,6 +66,7 @@ if(seqweave_architectures MATCHES "(^|;)90")
     kernels/sm90/paired_gradient.cu
     kernels/sm90/query_gradient.cu
     kernels/sm90/room.cu
+    kernels/sm90/serial_gradient.cu
     kernels/sm90/tensor_maps.cu)
   target_link_libraries(seqweave_hopper_kernels PRIVATE seqweave_internal)
   set_target_properties(seqweave_hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)

@@ -176,9 +176,13 @@ HopperStrategy strategy_for(const AttentionParams& params, const FindLengths& fi
 
   const ListLengths lengths = find_lengths();
   const double narrow = kNarrowCost * lengths.narrow;
-  if (narrow < lengths.wide_forward + kForwardOverhead) strategy.forward_slots = sm90::kNarrowSlots;
+  const auto fewest = [&](Pass pass) { return sm90::narrow_slots(pass, dim, terms); };
+  if (narrow < lengths.wide_forward + kForwardOverhead) {
+    strategy.forward_slots = fewest(Pass::kForward);
+  }
   if (narrow < lengths.wide_backward + kOnePassOverhead) {
-    strategy.key_slots = strategy.query_slots = sm90::kNarrowSlots;
+    strategy.key_slots = fewest(Pass::kKeyValueGradient);
+    strategy.query_slots = fewest(Pass::kQueryGradient);
   } else if (misses_cache(params, lengths)) {
     strategy.query_slots = wide(Pass::kQueryGradient);
   }

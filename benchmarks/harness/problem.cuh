@@ -278,7 +278,9 @@ class Problem {
       return layout::hopper_strategy(params, table_ ? &*table_ : nullptr);
     }
     if (family_ == Family::kNarrow) {
-      return {{sm90::kNarrowSlots, sm90::kNarrowSlots, sm90::kNarrowSlots}};
+      const auto narrow = [&](Pass pass) { return sm90::narrow_slots(pass, dim, terms); };
+      return {
+          {narrow(Pass::kForward), narrow(Pass::kKeyValueGradient), narrow(Pass::kQueryGradient)}};
     }
     return {{wide(Pass::kForward), key_slots,
              family_ == Family::kTwoPasses ? wide(Pass::kQueryGradient) : 0}};

@@ -83,6 +83,18 @@ TEST(Strategy, IsTheSameForEveryMaskInDeterministicMode) {
   EXPECT_EQ(strategy_for(bigbird(64, 3), params), (HopperStrategy{8, 8, 8}));
 }
 
+TEST(Strategy, HasOnePassAtHeadDim192UnlessListsAreShortOrUnlike) {
+  constexpr HopperStrategy kNarrowKeys{8, 4, 8};
+  kernels::AttentionParams params = problem(true);
+  params.k.width = 192;
+  EXPECT_EQ(hopper_strategy(params, nullptr), kWide);
+  EXPECT_EQ(strategy_for(bigbird(64, 3), params), kNarrowKeys);
+  params.mask.band = kernels::Band::of(true, 128);
+  EXPECT_EQ(hopper_strategy(params, nullptr), kNarrowKeys);
+  params.deterministic = true;
+  EXPECT_EQ(hopper_strategy(params, nullptr), (HopperStrategy{8, 8, 8}));
+}
+
 TEST(Strategy, AsksOnlyForKernelsThatExist) {
   kernels::AttentionParams params = problem();
   params.softcap = 30;

@@ -123,10 +123,10 @@ cudaError_t backward(const AttentionParams& params, const GradientParams& grads,
                      const BackwardPlans& plans, void* workspace, const Streams& streams) {
   const WorkspaceShape shape(params, plans);
   const BackwardCall call{params, grads, shape.in(workspace)};
-  const auto run = [&](Pass pass, const PlanView& plan, auto unpaired) {
-    return is_paired(pass, padded_head_dim(params))
-               ? paired_gradient(pass, call, plan, workspace, streams)
-               : unpaired(call, plan, workspace, streams);
+  const auto run = [&](Pass pass, const PlanView& plan, auto usual) {
+    const Form form = form_of(pass, padded_head_dim(params), plan.owned_slots);
+    if (form == Form::kPaired) return paired_gradient(pass, call, plan, workspace, streams);
+    return (form == Form::kSerial ? serial_gradient : usual)(call, plan, workspace, streams);
   };
   return with_element(params, [&]<class Element>(Element) {
     SEQWEAVE_TRY(

@@ -108,7 +108,9 @@ cudaError_t query_gradient(const BackwardCall& call, const PlanView& plan, void*
 /// If the workspace has a dq, it adds to that too.
 cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
                                const Streams& streams);
-/// Stands in for either of the two where `is_paired` says so.
+/// These stand in for the two above where `form_of` says so.
+cudaError_t serial_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
+                            const Streams& streams);
 cudaError_t paired_gradient(Pass pass, const BackwardCall& call, const PlanView& plan,
                             void* scratch, const Streams& streams);
 

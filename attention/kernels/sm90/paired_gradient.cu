@@ -203,7 +203,7 @@ cudaError_t run(const BackwardCall& call, const PlanView& plan, void* scratch,
     SEQWEAVE_TRY(make_tensor_maps(arguments.streamed[role], operand(call, other(kSide), role),
                                   params, other(kSide)));
   }
-  return with_variant<kPass, true>(params, plan, [&](auto variant) {
+  return with_variant<kPass, Form::kPaired>(params, plan, [&](auto variant) {
     using V = decltype(variant);
     using Block = PairedBlock<V, kSide>;
     if (Block::kOwnsKeys && Block::kSumsHalves) {

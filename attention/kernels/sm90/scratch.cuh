@@ -35,7 +35,7 @@ class Work {
   Work(const AttentionParams& params, const PlanView& plan, Pass pass)
       : order(ItemOrder::of(params, plan, pass)),
         warps_(consumer_warps(pass, padded_head_dim(params), plan.owned_slots)),
-        lane_vectors_(lane_vectors(padded_head_dim(params), pass)) {
+        lane_vectors_(lane_vectors(padded_head_dim(params), pass, warps_ > plan.owned_slots)) {
     const int blocks_at_once = params.multiprocessors * blocks_per_sm(warps_);
     order.balance(params, pass, blocks_at_once);
     blocks = std::min<int64_t>(blocks_at_once, order.num_items);
@@ -61,10 +61,10 @@ class Work {
 
  private:
   /// A warp's partial result is out with its log-sum-exp, one gradient, or both dk and dv.
-  static int lane_vectors(int dim, Pass pass) {
+  static int lane_vectors(int dim, Pass pass, bool is_paired) {
     const int row = lesser(dim, kMaxResultColumns) / 8;
     if (pass == Pass::kForward) return row + 1;
-    return pass == Pass::kQueryGradient || is_paired(pass, dim) ? row : 2 * row;
+    return pass == Pass::kQueryGradient || is_paired ? row : 2 * row;
   }
 
   size_t slots() const { return order.num_partials * warps_; }

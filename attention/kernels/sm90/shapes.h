@@ -40,29 +40,44 @@ SEQWEAVE_HOST_DEVICE constexpr int padded_value_dim(int dim) {
 }
 
 /// The slots that a narrow work item owns: 64 rows. It streams less where neighbouring rows have
-/// unlike lists, and two blocks share an SM, so that one computes while the other begins or ends a
-/// short item.
+/// unlike lists. Up to head dim 128 two blocks share an SM, so that one computes while the other
+/// begins or ends a short item.
 constexpr int kNarrowSlots = 4;
 
+/// Whether any pass has both widths.
 constexpr bool has_narrow_items(int dim, Terms terms) {
-  return dim <= 128 && terms == Terms::kPlain;
-}
-
-/// Whether two consumers share the same 64 rows, because one lacks the room for all of a row's
-/// work.
-SEQWEAVE_HOST_DEVICE constexpr bool is_paired(Pass pass, int dim) {
-  return pass == Pass::kKeyValueGradient ? dim > 128 : pass == Pass::kQueryGradient && dim > 256;
+  return dim <= 192 && terms == Terms::kPlain;
 }
 
 /// The slots that a wide work item owns.
 SEQWEAVE_HOST_DEVICE constexpr int wide_slots(Pass pass, int dim, Terms terms) {
-  if (is_paired(pass, dim)) return 4;
+  if (pass != Pass::kForward && dim > (pass == Pass::kKeyValueGradient ? 192 : 256)) return 4;
   // At head dim 64 the softmax takes as long as the products, and a third consumer helps hide it.
   return pass == Pass::kForward && dim == 64 && terms == Terms::kPlain ? 12 : 8;
 }
 
+/// The fewest slots that an item of the pass can own.
+constexpr int narrow_slots(Pass pass, int dim, Terms terms) {
+  const bool exists =
+      has_narrow_items(dim, terms) && (dim <= 128 || pass == Pass::kKeyValueGradient);
+  return exists ? kNarrowSlots : wide_slots(pass, dim, terms);
+}
+
+/// How a pass makes do with the registers that its results leave.
+enum class Form : uint8_t {
+  kUsual,
+  kSerial,  ///< A consumer holds one tile of scores at a time.
+  kPaired,  ///< Two consumers share the same 64 rows.
+};
+
+SEQWEAVE_HOST_DEVICE constexpr Form form_of(Pass pass, int dim, int owned_slots) {
+  if (pass == Pass::kForward || dim <= 128) return Form::kUsual;
+  if (owned_slots == kNarrowSlots) return Form::kPaired;
+  return pass == Pass::kKeyValueGradient ? Form::kSerial : Form::kUsual;
+}
+
 SEQWEAVE_HOST_DEVICE constexpr int consumer_warps(Pass pass, int dim, int owned_slots) {
-  return is_paired(pass, dim) ? 2 * owned_slots : owned_slots;
+  return form_of(pass, dim, owned_slots) == Form::kPaired ? 2 * owned_slots : owned_slots;
 }
 
 SEQWEAVE_HOST_DEVICE constexpr int blocks_per_sm(int consumer_warps) {
@@ -71,7 +86,8 @@ SEQWEAVE_HOST_DEVICE constexpr int blocks_per_sm(int consumer_warps) {
 
 /// Whether there is a kernel that gives all three gradients. The others lack the registers.
 SEQWEAVE_HOST_DEVICE constexpr bool has_one_pass(int owned_slots, int dim, Terms terms) {
-  return owned_slots != kNarrowSlots && (dim == 128 || (dim == 64 && terms == Terms::kPlain));
+  return owned_slots != kNarrowSlots &&
+         (dim == 128 || dim == 192 || (dim == 64 && terms == Terms::kPlain));
 }
 
 /// The floats that a plain backward keeps for each query of each head: two statistics, and dq if it

@@ -41,13 +41,13 @@ struct Tiling {
 };
 
 /// Returns `launch(Variant<...>{})` for the variant that serves `params` and `plan`, among those
-/// that are paired or those that are not.
-template <Pass kPass, bool kPaired = false, class Launch>
+/// of one form.
+template <Pass kPass, Form kForm = Form::kUsual, class Launch>
 cudaError_t with_variant(const AttentionParams& params, const PlanView& plan, Launch launch) {
   return with_element(params, [&]<class E>(E) {
     cudaError_t status = cudaErrorInvalidValue;
     const auto offer = [&]<class V>(V variant) {
-      if constexpr (is_paired(kPass, V::kDim) == kPaired) {
+      if constexpr (form_of(kPass, V::kDim, V::kOwnedSlots) == kForm) {
         if (V::kDim == padded_head_dim(params) && V::kTerms == params.terms() &&
             V::kOwnedSlots == plan.owned_slots) {
           status = launch(variant);
@@ -64,6 +64,9 @@ cudaError_t with_variant(const AttentionParams& params, const PlanView& plan, La
     offer(Variant<E, kPass, 128, Terms::kGeneral>{});
     offer(Variant<E, kPass, 128, Terms::kBias>{});
     offer(Variant<E, kPass, 192, Terms::kPlain>{});
+    if constexpr (kPass == Pass::kKeyValueGradient) {
+      offer(Variant<E, kPass, 192, Terms::kPlain, kNarrowSlots>{});
+    }
     offer(Variant<E, kPass, 256, Terms::kPlain>{});
     offer(Variant<E, kPass, 256, Terms::kGeneral>{});
     offer(Variant<E, kPass, 512, Terms::kPlain>{});
