@@ -64,6 +64,23 @@ TEST_P(OurKernel, MatchesFloat64OverRandomLongLists) {
   }
 }
 
+// The same at head dim 192, whose kernels have no softcap, dropout, ALiBi or bias.
+TEST_P(OurKernel, MatchesFloat64OverRandomLongListsOfLatentHeads) {
+  Random random(14);
+  for (int trial = 0; trial < (GetParam() == Kernel::kTiled ? 1 : 16); ++trial) {
+    SCOPED_TRACE(trial);
+    Shape shape{1, random.between(2000, 2800), random.between(1, 2), 1, random.pick({136, 192})};
+    shape.value_dim = random.pick({72, 128});
+    Case problem = Case::random(random, shape, random.pick({at::kBFloat16, at::kHalf}));
+    AttentionOptions& options = problem.options;
+    options.softcap = options.dropout = std::nullopt;
+    options.alibi_slopes.reset();
+    options.bias.reset();
+    options.deterministic = random.one_in(4);
+    check(fitted(problem));
+  }
+}
+
 TEST_P(OurKernel, MatchesFloat64AtTheHeadDimsOfCurrentModels) {
   Random random(13);
   const bool is_tiled = GetParam() == Kernel::kTiled;
