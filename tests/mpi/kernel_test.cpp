@@ -81,6 +81,38 @@ TEST_P(OurKernel, MatchesFloat64OverRandomLongListsOfLatentHeads) {
   }
 }
 
+TEST_P(OurKernel, KeepsTheGradientsOfWeightsBelowFloat16UnderAScaledLoss) {
+  constexpr int64_t kTokens = 2048;
+  constexpr double kLead = 18;
+  const auto centred = [](uint64_t seed) {
+    return at::rand({1, kTokens, 1, 128}, at::detail::createCPUGenerator(seed)).sub(0.5);
+  };
+  const at::Tensor q = at::ones({1, kTokens, 1, 192});
+  const at::Tensor k = q.new_zeros(q.sizes());
+  k.select(1, 0).fill_(kLead / std::sqrt(192.0));
+  const auto gradient_of_later_keys = [&](at::ScalarType type, Kernel kernel) {
+    const auto as = [&](const at::Tensor& x) { return x.to(at::kHalf).to(device(), type); };
+    const at::Tensor keys = leaf(as(k));
+    flash_attention()(as(q), keys, as(centred(1)), {.kernel = kernel, .deterministic = true})
+        .backward(as(centred(2).mul(8192)));
+    return keys.grad().slice(1, 1).to(at::kDouble);
+  };
+  const at::Tensor exact = gradient_of_later_keys(at::kDouble, Kernel::kTiled);
+  const at::Tensor error = gradient_of_later_keys(at::kHalf, GetParam()).sub(exact);
+  EXPECT_LT(error.norm().div(exact.norm()).item<double>(), 0.01);
+}
+
+TEST_P(OurKernel, GivesFiniteGradientsIfAQuerySeesOnlyAVeryLowSink) {
+  const at::Tensor x = leaf(
+      at::rand({1, 2048, 1, 128}, at::detail::createCPUGenerator(1)).to(device(), at::kBFloat16));
+  AttentionOptions options{.causal = true, .kernel = GetParam(), .deterministic = true};
+  options.key_mask = x.new_ones({1, 2048}, at::kBool);
+  options.key_mask.narrow(1, 0, 5).fill_(false);
+  options.sinks = x.new_full({1}, -1e38, at::kFloat);
+  flash_attention()(x, x, x, options).sum().backward();
+  EXPECT_TRUE(x.grad().isfinite().all().item<bool>());
+}
+
 TEST_P(OurKernel, MatchesFloat64AtTheHeadDimsOfCurrentModels) {
   Random random(13);
   const bool is_tiled = GetParam() == Kernel::kTiled;

@@ -32,7 +32,8 @@ struct alignas(16) FoldedRow {
 
   /// From statistics whose log-sum-exp is natural.
   __device__ __forceinline__ static FoldedRow of(RowStatistics row, float scale) {
-    return {Summands::of(fminf(row.scaled_lse / scale, FLT_MAX)), Summands::of(row.out_dot_grad)};
+    const float lse = fminf(fmaxf(row.scaled_lse / scale, -FLT_MAX), FLT_MAX);
+    return {Summands::of(lse), Summands::of(row.out_dot_grad)};
   }
 };
 

@@ -77,6 +77,7 @@ struct SerialBlock {
       const typename Pipe::Item& item = pipe.item(items);
       if (item.sample < 0) break;
 
+      constexpr float kLift = std::is_same_v<Element, __half> ? 0x1p14F : 1;
       RegisterTile<1, V::kDim / 16> grad_k;
       RegisterTile<1, V::kValueDim / 16> grad_v;
       bool ends_item;
@@ -97,6 +98,8 @@ struct SerialBlock {
         const ColumnStatistics<kStepSlots, true> columns(statistics[n % kStages]);
         wgmma::finish<0>(scores);
         part.weigh_again(scores, columns);
+        // Float16 would lose small weights, whose gradients a scaled loss keeps.
+        if constexpr (kLift != 1) scores.scale(kLift);
         const Rounded weights(scores);
 
         Scores grad;
@@ -109,6 +112,7 @@ struct SerialBlock {
         grad.for_each([&](float& value, int m, int column, int i) {
           const float2 pair = ptx::unpack<Element>(weights.at[m][column][i / 2]);
           value = (value - columns(m, column, i).out_dot_grad) * (i % 2 == 0 ? pair.x : pair.y);
+          if constexpr (kLift != 1) value *= 1 / kLift;
         });
         const Rounded grad_scores(grad);
         all_grad_scores.write(slot, grad_scores.at[0]);
@@ -130,6 +134,7 @@ struct SerialBlock {
       if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v))
         continue;
       grad_k.scale(params.scale);
+      if constexpr (kLift != 1) grad_v.scale(1 / kLift);
       const Slot keys = item.owned.slots[slot];
       store_gradient<Element>(grad_v.at[0], arguments.grads.grad_v, item.sample, item.head, keys);
       store_gradient<Element>(grad_k.at[0], arguments.grads.grad_k, item.sample, item.head, keys);
