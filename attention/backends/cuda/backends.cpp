@@ -19,9 +19,9 @@ bool suits_cudnn_on_hopper(const AttentionSpec& spec) {
       spec.options.precision == ProductPrecision::kEightBit) {
     return false;
   }
-  const double waves = static_cast<double>(spec.batch * spec.heads.count * (tokens / kTile)) /
-                       device_attribute(spec.device, cudaDevAttrMultiProcessorCount);
-  return waves > 0.125 && waves <= (spec.q.width > kTile ? 1 : 3);
+  const int64_t tiles = spec.batch * spec.heads.count * (tokens / kTile);
+  const int64_t wave = device_attribute(spec.device, cudaDevAttrMultiProcessorCount);
+  return tiles > wave / 8 && tiles <= (spec.q.width > kTile ? 1 : 3) * wave;
 }
 
 }  // namespace

@@ -91,7 +91,7 @@ void place_partials(const AttentionParams& params, Chunk& chunk, bool is_backwar
                     WorkspaceCursor& workspace) {
   const int64_t rows = chunk.num_choices() << chunk.team_bits;
   const int bits = partial_bits(params);
-  chunk.partials = workspace.take<uint4>(rows * chunk.dim * bits / (8 * int{sizeof(uint4)}));
+  chunk.partials = workspace.take<uint4>(rows * chunk.dim * bits / (8 * int64_t{sizeof(uint4)}));
   chunk.exponents = workspace.take<uint8_t>(bits < 16 ? rows * chunk.panels() : 0);
   chunk.softmaxes = workspace.take<PartialSoftmax>(is_backward ? 0 : rows);
 }
