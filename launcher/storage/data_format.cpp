@@ -71,7 +71,9 @@ const std::vector<Signs> kSigns{
 
 constexpr Container kJson{
     "JSON without a record of \"text\" or \"input_ids\" on each line",
-    "convert a list of records with jq -c '.[]', or name it .txt to train on its bytes", false};
+    "give each record one of those keys, convert a list of records with jq -c '.[]', or name it "
+    ".txt to train on its bytes",
+    false};
 constexpr Container kRawIds{
     "a .bin file without Megatron's .idx file",
     "put that beside it, or convert raw ids with numpy.save(\"ids.npy\", numpy.memmap(FILE, TYPE, "
