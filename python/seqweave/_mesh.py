@@ -6,7 +6,7 @@ import datetime
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -31,12 +31,15 @@ class Mesh:
             and dropout cover this sequence group only.
         replica_group: The ranks that hold the same weights: data x sequence. It is needed only if
             it is neither one of those two groups nor all ranks.
-        ring_size: The factor of the sequence group's size that runs as a ring. With `None` each
-            layer chooses by its heads, but `shard_batch` cannot balance its shards for that.
+        ring_size: The factor of the sequence group's size that runs as a ring. With `None` or
+            "auto" each layer chooses by its heads, but `shard_batch` cannot balance its shards
+            for that.
 
     Attributes:
         sequence_group, model_group, data_group, replica_group: As above; `None` where there is no
             such group. Give `replica_group` to DDP or FSDP.
+        ulysses_group: The part of `sequence_group` that exchanges heads beside a ring, if it has a
+            process group of its own.
         sequence_rank, sequence_size, model_rank, model_size, data_rank, data_size: This rank's
             place in each group.
         ring_size: The ring that `shard_batch` balances its shards for.
@@ -49,8 +52,10 @@ class Mesh:
         model_group: ProcessGroup | None = None,
         data_group: ProcessGroup | None = None,
         replica_group: ProcessGroup | None = None,
-        ring_size: int | None = None,
+        ring_size: int | Literal["auto"] | None = None,
     ) -> None:
+        ring_size = None if ring_size == "auto" else ring_size
+        self.ulysses_group: ProcessGroup | None = None
         self.sequence_group = default_group() if sequence_group is None else sequence_group
         self.model_group = model_group
         self.data_group = data_group
@@ -172,6 +177,7 @@ class Mesh:
         fits = dist.get_process_group_ranks(group) == own
         if all(self._sequence.agree("making the mesh", int(fits))):
             self._sequence.lend_ulysses_group(group.boxed())
+            self.ulysses_group = group
 
     def _set_ring(self, size: int, *, is_fixed: bool) -> None:
         self._native = self._native.with_ring(size, is_fixed)

@@ -1,7 +1,6 @@
 """Rings, head chunks and packed documents, against one rank."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
@@ -49,17 +48,13 @@ def test_each_option_gives_the_answer_of_one_rank(device, ring, case, dtype):
 def test_ulysses_groups_beside_a_ring_have_a_process_group_of_their_own(device, source):
     if dist.get_world_size() != 4:
         pytest.skip("it needs 4 ranks")
-    offer = seqweave.Mesh._offer_ulysses_group
-    with mock.patch.object(
-        seqweave.Mesh, "_offer_ulysses_group", autospec=True, side_effect=offer
-    ) as offering:
-        if source == "config":
-            config = seqweave.Config.from_dict({"sequence_parallel_size": 4, "ring_size": 2})
-            mesh = seqweave.Mesh.from_config(config)
-        else:
-            ranks = init_device_mesh(device.type, (2, 2), mesh_dim_names=("nodes", "gpus"))
-            mesh = seqweave.Mesh.from_device_mesh(ranks, sequence=("nodes", "gpus"), ring_size=2)
-    ulysses = offering.call_args.args[1]
+    if source == "config":
+        config = seqweave.Config.from_dict({"sequence_parallel_size": 4, "ring_size": 2})
+        mesh = seqweave.Mesh.from_config(config)
+    else:
+        ranks = init_device_mesh(device.type, (2, 2), mesh_dim_names=("nodes", "gpus"))
+        mesh = seqweave.Mesh.from_device_mesh(ranks, sequence=("nodes", "gpus"), ring_size=2)
+    ulysses = mesh.ulysses_group
     first = dist.get_rank() // 2 * 2
     assert dist.get_process_group_ranks(ulysses) == [first, first + 1]
 
@@ -71,6 +66,12 @@ def test_ulysses_groups_beside_a_ring_have_a_process_group_of_their_own(device, 
     operations = ulysses._get_sequence_number_for_group()
     check(call, plain_with(causal=True), tensors, sharding.shard)
     assert ulysses._get_sequence_number_for_group() > operations
+
+
+def test_a_ring_size_of_auto_lets_the_layer_choose(device):
+    mesh = seqweave.Mesh(ring_size="auto")
+    layer = DistributedAttention(attention, mesh=mesh)
+    check(layer, plain_with(), random_heads(device, heads=1), contiguous_shard)
 
 
 def contiguous_shard(whole):
