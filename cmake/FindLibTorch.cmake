@@ -57,6 +57,8 @@ if(NOT TARGET LibTorch::LibTorch)
     target_link_libraries(LibTorch::LibTorch INTERFACE
       "-Wl,--push-state,--no-as-needed" "${LibTorch_torch_cuda}" "-Wl,--pop-state"
       "${LibTorch_c10_cuda}")
+    # The linker would check it against an older NCCL in the toolkit's folder, not the one it loads.
+    target_link_options(LibTorch::LibTorch INTERFACE LINKER:--allow-shlib-undefined)
   endif()
   target_link_libraries(LibTorch::LibTorch INTERFACE "${LibTorch_torch_cpu}" "${LibTorch_c10}")
 endif()

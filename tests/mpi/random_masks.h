@@ -49,7 +49,7 @@ inline Selection random_selection(Random& random, const Shape& shape) {
 }
 
 /// TopK as docs/masks.md says it, a score at a time.
-inline Selection plain_choice(Case problem, const TopK& rule) {
+static inline Selection plain_choice(Case problem, const TopK& rule) {
   const Shape& shape = problem.shape;
   AttentionOptions& options = problem.options;
   options.causal = options.causal.value_or(false);
