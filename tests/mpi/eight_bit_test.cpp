@@ -226,7 +226,7 @@ TEST_F(EightBits, LeaveTheRowsThatDoNotSeeAWildQueryOrKey) {
 
 TEST_F(EightBits, KeepTheirBoundWithDocumentsWhoseKeysLieFarApart) {
   Case problem({1, 1024, 2, 2, 128}, at::kHalf);
-  const at::Tensor ids = at::arange(1024).ge(500).to(at::kInt);
+  const at::Tensor ids = at::arange(1024).ge(500).to(at::kLong);
   problem.options.document_ids = ids.unsqueeze(0);
   problem.k.add_(ids.mul(100).view({1, -1, 1, 1}));
   EXPECT_LT(error_of(problem), kGaussianError);
