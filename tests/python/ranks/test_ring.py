@@ -65,7 +65,8 @@ def test_ulysses_groups_beside_a_ring_have_a_process_group_of_their_own(device, 
     call(*(sharding.shard(x) for x in tensors[:3]))  # Connecting is an operation too.
     operations = ulysses._get_sequence_number_for_group()
     check(call, plain_with(causal=True), tensors, sharding.shard)
-    assert ulysses._get_sequence_number_for_group() > operations
+    if device.type == "cpu":  # NCCL counts only collectives.
+        assert ulysses._get_sequence_number_for_group() > operations
 
 
 def test_a_ring_size_of_auto_lets_the_layer_choose(device):
