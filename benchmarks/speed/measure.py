@@ -142,13 +142,20 @@ def by_heads(inputs: list[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2).contiguous() for x in inputs]
 
 
+def warm_up(case: Case, attend: Attend) -> None:
+    """Fifty processes compile at once, so each holds no more of the GPU's memory than it must."""
+    contender = Contender(attend, by_heads(random_inputs(case)))
+    torch.cuda.empty_cache()
+    contender.seconds()
+
+
 def measure_pair(case: Case, setup: Setup, compiled: Barrier, gpu: Lock) -> Result:
     with waiting_for_all(compiled):
         torch.set_num_threads(1)
         torch._inductor.config.compile_threads = 1
         attend = peer(case, setup)
         if case.is_sparse:
-            Contender(attend, by_heads(random_inputs(case))).seconds()
+            warm_up(case, attend)
     with gpu:
         result = compare_with(case, setup, attend)
         torch.cuda.empty_cache()
@@ -159,7 +166,7 @@ def measure_pair(case: Case, setup: Setup, compiled: Barrier, gpu: Lock) -> Resu
 def measure_shapes(cases: list[Case], is_sweep: bool, compiled: Barrier, gpu: Lock) -> list[Result]:
     with waiting_for_all(compiled):
         for case in cases:
-            Contender(peer(case, Setup()), by_heads(random_inputs(case))).seconds()
+            warm_up(case, peer(case, Setup()))
     with gpu:
         results = [compare_shape(case, is_sweep) for case in cases]
         torch.cuda.empty_cache()
