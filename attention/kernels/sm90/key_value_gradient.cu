@@ -2,42 +2,13 @@
 // owns 64 keys, keeps their dk and dv in registers, and streams queries. Scores are computed
 // transposed, keys as rows, so they feed dk and dv from registers; only ds passes through shared
 // memory, for dq.
-#include "attention/kernels/sm90/backward.cuh"
+#include "attention/kernels/sm90/key_pass.cuh"
 
 namespace seqweave::kernels::sm90 {
 namespace {
 
-enum Streamed { kQ, kGradOut };
 /// The named barriers below it belong to `Turns`.
 constexpr int kGradScoresBarrier = 3;
-
-struct KeyValueGradientArguments : BackwardCall {
-  TensorMaps k, v, streamed[2];
-  ItemOrder order;
-  Scratch scratch;
-};
-
-/// Carries a warp's part of each step's dq to the workspace. Atomics from registers would hold the
-/// warp until they had left; a bulk addition runs beside the next step.
-class alignas(128) Outbox {
- public:
-  __device__ __forceinline__ void put(const RegisterTile<1, GradientPanel::kFragments>& grad_q) {
-    ptx::wait_for_terms();
-    __syncwarp();
-#pragma unroll
-    for (int n = 0; n < 2 * GradientPanel::kFragments; ++n) box_.at[n][lane()] = grad_q.vector(n);
-  }
-
-  /// Once after each `put`, with an async-proxy fence between the two. `number` is that of a panel
-  /// in the workspace, and negative for a spare slot.
-  __device__ __forceinline__ void send(GradientPanel* panels, const int& number) const {
-    __syncwarp();
-    if (number >= 0 && lane() == 0) ptx::add_bytes(panels + number, &box_, sizeof box_);
-  }
-
- private:
-  GradientPanel box_;
-};
 
 template <class V, bool kAddsGradQ>
 struct KeyValueGradientBlock {
@@ -70,7 +41,7 @@ struct KeyValueGradientBlock {
   std::conditional_t<kFolds, Subtractions, Absent> less;
   Pipe pipe;
 
-  __device__ __forceinline__ void produce(const KeyValueGradientArguments& arguments) {
+  __device__ __forceinline__ void produce(const KeyPassArguments& arguments) {
     pipe.produce(
         arguments.params, arguments.order, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
@@ -85,7 +56,7 @@ struct KeyValueGradientBlock {
         });
   }
 
-  __device__ __forceinline__ void consume(const KeyValueGradientArguments& arguments, int slot) {
+  __device__ __forceinline__ void consume(const KeyPassArguments& arguments, int slot) {
     if constexpr (kFolds) {
       consume_in_step(arguments, slot);
     } else {
@@ -95,8 +66,7 @@ struct KeyValueGradientBlock {
 
   /// Both consumers go through a step together. Each starts a product as soon as it has the
   /// operands, and works on the next one's meanwhile.
-  __device__ __forceinline__ void consume_in_step(const KeyValueGradientArguments& arguments,
-                                                  int slot) {
+  __device__ __forceinline__ void consume_in_step(const KeyPassArguments& arguments, int slot) {
     const AttentionParams& params = arguments.params;
     const int consumer = slot / kGroupSlots;
     Outbox& outbox = for_grad_q.outboxes[slot];
@@ -175,8 +145,7 @@ struct KeyValueGradientBlock {
     ptx::wait_for_terms();
   }
 
-  __device__ __forceinline__ void consume_in_turns(const KeyValueGradientArguments& arguments,
-                                                   int slot) {
+  __device__ __forceinline__ void consume_in_turns(const KeyPassArguments& arguments, int slot) {
     const AttentionParams& params = arguments.params;
     const int consumer = slot / kGroupSlots;
     constexpr bool kHasSpareRegisters = kStepSlots == 4 && V::kPlain && !V::kNarrow;
@@ -265,7 +234,7 @@ struct KeyValueGradientBlock {
 
   __device__ __forceinline__ static void deliver(RegisterTile<1, kDim / 16>& grad_k,
                                                  RegisterTile<1, kDim / 16>& grad_v,
-                                                 const KeyValueGradientArguments& arguments,
+                                                 const KeyPassArguments& arguments,
                                                  const typename Pipe::Item& item, int slot) {
     const AttentionParams& params = arguments.params;
     if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_k, grad_v)) return;
@@ -289,13 +258,9 @@ struct WithLeanProducer : V {
 cudaError_t key_value_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
                                const Streams& streams) {
   const AttentionParams& params = call.params;
-  KeyValueGradientArguments arguments{call};
+  KeyPassArguments arguments{call};
   const Work work(params, plan, Pass::kKeyValueGradient);
-  SEQWEAVE_TRY(make_tensor_maps(arguments.k, params.k, params, Side::kKeys));
-  SEQWEAVE_TRY(make_tensor_maps(arguments.v, params.v, params, Side::kKeys));
-  SEQWEAVE_TRY(make_tensor_maps(arguments.streamed[kQ], params.q, params, Side::kQueries));
-  SEQWEAVE_TRY(
-      make_tensor_maps(arguments.streamed[kGradOut], call.grads.grad_out, params, Side::kQueries));
+  SEQWEAVE_TRY(arguments.map_tensors());
   return with_variant<Pass::kKeyValueGradient>(params, plan, [&](auto variant) {
     using V = decltype(variant);
     if (call.workspace.grad_q == nullptr) {

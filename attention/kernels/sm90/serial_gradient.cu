@@ -2,18 +2,10 @@
 // owns 64 keys, but their dk and dv leave registers for only one tile of scores. So a step takes
 // four turns: for the scores, for dout . v and dv, for dk, and for dq. The other consumer's turns
 // keep the tensor cores busy in between.
-#include "attention/kernels/sm90/backward.cuh"
+#include "attention/kernels/sm90/key_pass.cuh"
 
 namespace seqweave::kernels::sm90 {
 namespace {
-
-enum Streamed { kQ, kGradOut };
-
-struct SerialArguments : BackwardCall {
-  TensorMaps k, v, streamed[2];
-  ItemOrder order;
-  Scratch scratch;
-};
 
 /// An atomicAdd that asks for no answer.
 __device__ __forceinline__ void add_vector(float4& sum, float4 term) {
@@ -40,13 +32,12 @@ struct SerialBlock {
   /// The turns guard it: a consumer writes its half after its second turn, and both read the whole
   /// in their fourth.
   Tile<V::kOwnedSlots, kStepSlots * kSlotTokens> all_grad_scores;
-  /// Each warp's panel of dq waits here for the next step's fence.
-  GradientPanel unsent[V::kOwnedSlots];
+  Outbox outboxes[V::kOwnedSlots];
   SlotStatistics statistics[kStages][kStepSlots];
-  int unsent_numbers[V::kOwnedSlots];  ///< In the workspace, or negative.
+  int unsent_numbers[V::kOwnedSlots];  ///< Of the outboxes' panels.
   Pipe pipe;
 
-  __device__ __forceinline__ void produce(const SerialArguments& arguments) {
+  __device__ __forceinline__ void produce(const KeyPassArguments& arguments) {
     pipe.produce(
         arguments.params, arguments.order, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
@@ -65,7 +56,7 @@ struct SerialBlock {
         });
   }
 
-  __device__ __forceinline__ void consume(const SerialArguments& arguments, int slot) {
+  __device__ __forceinline__ void consume(const KeyPassArguments& arguments, int slot) {
     const AttentionParams& params = arguments.params;
     GradientPanel* const panels = arguments.workspace.grad_q;
     const int consumer = slot / kGroupSlots;
@@ -121,7 +112,7 @@ struct SerialBlock {
         turns.wait();
         wgmma::start<Element, kStepSlots>(grad_k, true, grad_scores, q.by_rows());
         turns.pass();
-        send(panels, slot);  // Any sooner, it would delay dk.
+        outboxes[slot].send(panels, unsent_numbers[slot]);  // Any sooner, it would delay dk.
         wgmma::finish<1>(grad_v);
         pipe.streamed_tiles[kGradOut].release(n);
         const int number = pipe.step(n).slots[slot % kStepSlots].number;
@@ -140,18 +131,11 @@ struct SerialBlock {
       store_gradient<Element>(grad_k.at[0], arguments.grads.grad_k, item.sample, item.head, keys);
     }
     ptx::fence_async_proxy();
-    send(panels, slot);
+    outboxes[slot].send(panels, unsent_numbers[slot]);
     ptx::wait_for_terms();
   }
 
  private:
-  __device__ __forceinline__ void send(GradientPanel* panels, int slot) const {
-    __syncwarp();
-    const int number = unsent_numbers[slot];
-    if (number >= 0 && lane() == 0)
-      ptx::add_bytes(panels + number, unsent + slot, sizeof(GradientPanel));
-  }
-
   /// A consumer computes a panel of dq and half of the last. That half goes straight from
   /// registers, because shared memory has no room for it. `number` is that of the warp's queries,
   /// and -1 for a spare slot.
@@ -170,10 +154,7 @@ struct SerialBlock {
     wgmma::start<Element, V::kOwnedSlots>(grad_q, false, all_grad_scores.by_rows(), keys);
     turns.pass();
     wgmma::finish<0>(grad_q);
-    ptx::wait_for_terms();
-    __syncwarp();
-#pragma unroll
-    for (int n = 0; n < kVectors; ++n) unsent[slot].at[n][lane()] = grad_q.vector(n);
+    outboxes[slot].put(grad_q);
     unsent_numbers[slot] = number * kPanels + consumer;
     if (number < 0) return;
     GradientPanel& last = panels[number * kPanels + kPanels - 1];
@@ -189,13 +170,9 @@ struct SerialBlock {
 cudaError_t serial_gradient(const BackwardCall& call, const PlanView& plan, void* scratch,
                             const Streams& streams) {
   const AttentionParams& params = call.params;
-  SerialArguments arguments{call};
+  KeyPassArguments arguments{call};
   const Work work(params, plan, Pass::kKeyValueGradient);
-  SEQWEAVE_TRY(make_tensor_maps(arguments.k, params.k, params, Side::kKeys));
-  SEQWEAVE_TRY(make_tensor_maps(arguments.v, params.v, params, Side::kKeys));
-  SEQWEAVE_TRY(make_tensor_maps(arguments.streamed[kQ], params.q, params, Side::kQueries));
-  SEQWEAVE_TRY(
-      make_tensor_maps(arguments.streamed[kGradOut], call.grads.grad_out, params, Side::kQueries));
+  SEQWEAVE_TRY(arguments.map_tensors());
   return with_variant<Pass::kKeyValueGradient, Form::kSerial>(params, plan, [&]<class V>(V) {
     return launch_persistent<V, SerialBlock<V>>(arguments, work, scratch, streams);
   });
