@@ -5,6 +5,7 @@
 
 #include "attention/backends/cuda/kernel_call.h"
 #include "attention/kernels/per_token/per_token.h"
+#include "attention/spec/options.h"
 #include "attention/spec/selection.h"
 #include "support/check.h"
 
@@ -25,7 +26,13 @@ per_token::Call describe(const AttentionSpec& spec, const KernelCall& call, Kern
 
 std::string per_token_refusal(const AttentionSpec& spec, Kernel kernel,
                               bool (*runs_on_current_device)()) {
-  if (spec.options.bias.defined()) return "takes no bias with a selection per token";
+  static const Features served({"selection", "causal", "scale", "window", "window_sides",
+                                "key_mask", "document_ids", "seen_by", "sinks", "softcap",
+                                "alibi_slopes", "sample_slopes", "dropout", "deterministic",
+                                "unequal_lengths", "value_dim"});
+  if (const auto missing = served.first_missing(spec)) {
+    return fmt::format("takes no {} with a selection per token", missing->name);
+  }
   const int max_head_dim =
       kernel == Kernel::kHopper ? per_token::kHopperHeadDim : per_token::kCommonHeadDim;
   if (std::max(spec.q.width, spec.v.width) > max_head_dim) {
