@@ -109,6 +109,7 @@ __global__ void count_items_kernel(const __grid_constant__ Workspace work) {
   if (number < work.most_parts) work.items[work.whole_items + number].sample = -1;
   if (number >= work.whole_items) return;
   const PlacedItem placed(work, static_cast<int>(number));
+  work.bins[number] = placed.bin;
   atomicAdd(&work.counters->bin_sizes[placed.bin], placed.item.num_parts);
 }
 
@@ -116,7 +117,8 @@ __global__ void write_items_kernel(const __grid_constant__ Workspace work) {
   __shared__ int bin_starts[kBins];
   find_bin_starts(work.counters->bin_sizes, bin_starts);
   if (thread_number() >= work.whole_items) return;
-  auto [item, bin] = PlacedItem(work, static_cast<int>(thread_number()));
+  WorkItem item = PlacedItem(work, static_cast<int>(thread_number())).item;
+  const int bin = work.bins[thread_number()];
   const int first = bin_starts[bin] + atomicAdd(&work.counters->bin_cursors[bin], item.num_parts);
   if (item.num_parts > 1) item.first_partial = atomicAdd(&work.counters->partials, item.num_parts);
   for (; item.part < item.num_parts; ++item.part) work.items[first + item.part] = item;

@@ -90,6 +90,7 @@ struct Workspace : Request {
     segments = cursor.take<Segment>(most_segments);
     lists = cursor.take<Interval>(int64_t{batch} * groups * heads.count);
     items = cursor.take<WorkItem>(whole_items + most_parts);
+    bins = cursor.take<int>(whole_items);
     bytes = cursor.bytes();
   }
 
@@ -137,6 +138,7 @@ struct Workspace : Request {
   Segment* segments;
   Interval* lists;  ///< [batch, groups, query heads]
   WorkItem* items;
+  int* bins;  ///< Of the whole items. Computed twice, one on an edge might round to two bins.
 
  private:
   /// The most groups that hold a part of one block. Each further run can split a slot in two.
