@@ -146,6 +146,21 @@ TEST_P(PerToken, HasTheSameBitsOnEveryRunInDeterministicMode) {
   }
 }
 
+// `run` fills new memory with NaN. The other call finds there the lists of the last selection.
+TEST_P(PerToken, IgnoresWhatEarlierCallsLeftInMemory) {
+  Random random(148);
+  Case problem({1, 4096, 16, 1, 128}, at::kBFloat16, {.deterministic = true});
+  for (int trial = 0; trial < 10; ++trial) {
+    const auto any_block = [&](int64_t) { return random.between(0, 63); };
+    problem.options.selection = Selection{drawn({1, 1, 4096, 16}, any_block), 1, 64};
+    const Tensors in_used_memory = run_local(attention(), problem);
+    const Tensors clean = run(problem);
+    for (size_t n = 0; n < clean.size(); ++n) {
+      EXPECT_TRUE(in_used_memory[n].equal(clean[n])) << "trial " << trial << ", result " << n;
+    }
+  }
+}
+
 TEST_P(PerToken, GivesAHeadTheSameBitsAloneAsInItsGroup) {
   Random random(143);
   Case problem({1, 300, 8, 1, 64}, at::kBFloat16, {.causal = true, .deterministic = true});

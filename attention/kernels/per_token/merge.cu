@@ -152,6 +152,7 @@ __global__ __launch_bounds__(kThreads) void continuations_kernel(
   if (own.size() == 0) return;
   const Step step = chunk.steps[own.begin];
   const auto continues = [&](int worker) {
+    if (worker == chunk.workers) return false;
     const Interval steps = chunk.steps_of(worker);
     if (steps.size() == 0) return false;
     const Step first = chunk.steps[steps.begin];
