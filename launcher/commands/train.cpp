@@ -43,11 +43,12 @@ void check_settings(const Config& config, const Mesh& mesh, bool resume, const R
         "model.pad_token_id is outside the vocabulary, so Transformers will refuse this run's "
         "checkpoints");
   }
-  if (config.attention.causal == false) {
+  const bool causal = config.attention.causal.value_or(true);
+  if (!causal) {
     report.warn("attention.causal is false, so the model sees the tokens it is to predict");
   }
   for (const LocalAttention& attention : distinct_attentions(config)) {
-    report.say("attention: " + explain(attention, config, mesh));
+    report.say("attention: " + explain(attention, config, mesh, {.causal = causal}));
   }
 }
 

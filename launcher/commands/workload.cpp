@@ -119,7 +119,8 @@ std::vector<LocalAttention> distinct_attentions(const Config& config) {
   return attentions;
 }
 
-std::string explain(const LocalAttention& attention, const Config& config, const Mesh& mesh) {
+std::string explain(const LocalAttention& attention, const Config& config, const Mesh& mesh,
+                    const AttentionOptions& options) {
   const AttentionSpec operands = operands_of(config);
   const auto like = [&](const Operand& operand) {
     return at::empty({operand.width}, at::device(mesh.device()).dtype(operand.type))
@@ -128,7 +129,7 @@ std::string explain(const LocalAttention& attention, const Config& config, const
   };
   const Tensors qkv{like(operands.q), like(operands.k), like(operands.v)};
   try {
-    return attention.explain(qkv[0], qkv[1], qkv[2]);
+    return attention.explain(qkv[0], qkv[1], qkv[2], options);
   } catch (const Error& error) {
     throw ConfigError(error.what());  // All that it was given comes from the config.
   }

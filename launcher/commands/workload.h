@@ -61,7 +61,8 @@ class Shards {
 std::vector<LocalAttention> distinct_attentions(const Config& config);
 
 /// The kernel that the config's shapes get.
-std::string explain(const LocalAttention& attention, const Config& config, const Mesh& mesh);
+std::string explain(const LocalAttention& attention, const Config& config, const Mesh& mesh,
+                    const AttentionOptions& options = {});
 
 /// On the CPU, so that what it draws does not depend on the device.
 at::Generator seeded_generator(uint64_t seed);

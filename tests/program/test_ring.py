@@ -72,6 +72,13 @@ def test_top_k_trains_and_checks_alike_on_every_mesh():
     assert min(bench["kernel_ms"], bench["choice_ms"]) > 0
 
 
+def test_train_refuses_at_the_start_what_its_causal_default_rules_out():
+    attention = {"type": "top_k", "blocks": 3, "query_block": 16, "key_block": 16}
+    settings = {"attention": attention, "sequence_parallel_size": 1, "ring_size": 1}
+    result = seqweave("train", "ring.json", settings, status=2)
+    assert "under a causal mask TopK needs a query_block of 1" in result.stderr
+
+
 def test_check_and_bench_run_on_a_ring():
     settings = {"train.seq_len": 300, "sparse_attention": {"mode": "bigbird"}}
     assert records(seqweave("check", "ring.json", settings, ranks=4))[0]["ok"]
