@@ -1,14 +1,19 @@
 """Checks Seqweave's kernels, times them beside their peers, and writes the tables and a chart.
 
-Each set-up of a peer gets a process, because FlexAttention takes long to compile. When all have
-compiled, they take the GPU one at a time.
+Each set-up of a peer gets a process, because FlexAttention takes long to compile. When all of a
+wave have compiled, they take the GPU one at a time.
 """
 
 import argparse
 import multiprocessing
 import re
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from threading import Barrier, Lock
+from typing import TypeVar
 
 import eight_bit
 import per_token
@@ -17,25 +22,39 @@ from cases import CASES, SHAPES, VARIANTS, Case, sweep
 from measure import measure_pair, measure_shapes, measure_variants
 from peers import Setup, setups
 
+# A process holds 1.5 GB of the GPU's memory while it waits, and up to 3 GB while it compiles.
+PROCESSES = 16
 SWEEP_JOBS = 8
+
+T = TypeVar("T")
+
+
+def run_in_waves(jobs: Sequence[Callable[[Barrier, Lock], T]]) -> list[T]:
+    context = multiprocessing.get_context("spawn")
+    results: list[T] = []
+    for first in range(0, len(jobs), PROCESSES):
+        wave = jobs[first : first + PROCESSES]
+        with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
+            compiled, gpu = manager.Barrier(len(wave)), manager.Lock()
+            futures = [pool.submit(job, compiled, gpu) for job in wave]
+            results += [future.result() for future in futures]
+    return results
 
 
 def measure_all(
     pairs: list[tuple[Case, Setup]], variants: list[Case], shapes: list[Case], swept: list[Case]
 ) -> tuple[list[report.Row], str]:
-    context = multiprocessing.get_context("spawn")
+    rows = report.best_setups(run_in_waves([partial(measure_pair, *pair) for pair in pairs]))
     # cuDNN compiles for each shape.
     shares = [swept[first::SWEEP_JOBS] for first in range(min(SWEEP_JOBS, len(swept)))]
-    jobs = len(pairs) + len(shares) + 2
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        compiled, gpu = manager.Barrier(jobs), manager.Lock()
-        paired = [pool.submit(measure_pair, *pair, compiled, gpu) for pair in pairs]
-        alone = pool.submit(measure_variants, variants, compiled, gpu)
-        shaped = pool.submit(measure_shapes, shapes, False, compiled, gpu)
-        sweeps = [pool.submit(measure_shapes, share, True, compiled, gpu) for share in shares]
-        rows = report.best_setups([future.result() for future in paired])
-        random_shapes = [result for future in sweeps for result in future.result()]
-        return rows, report.tables(rows, shaped.result(), alone.result(), random_shapes)
+    alone, shaped, *sweeps = run_in_waves(
+        [
+            partial(measure_variants, variants),
+            partial(measure_shapes, shapes, False),
+            *(partial(measure_shapes, share, True) for share in shares),
+        ]
+    )
+    return rows, report.tables(rows, shaped, alone, list(chain(*sweeps)))
 
 
 def main() -> None:

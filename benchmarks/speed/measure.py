@@ -1,5 +1,6 @@
 """What one process of the benchmark does."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -128,13 +129,18 @@ def our_attention(case: Case, tokens: int) -> Attend:
     return partial(seqweave.attention, causal=case.causal, layout=case.layout(tokens), **options)
 
 
+def free_memory() -> None:
+    gc.collect()  # A contender refers to itself.
+    torch.cuda.empty_cache()
+
+
 @contextmanager
 def waiting_for_all(compiled: Barrier) -> Iterator[None]:
     """A process that fails still arrives, so that the others finish and its error is shown."""
     try:
         yield
     finally:
-        torch.cuda.empty_cache()
+        free_memory()
         compiled.wait()
 
 
@@ -143,10 +149,7 @@ def by_heads(inputs: list[Tensor]) -> list[Tensor]:
 
 
 def warm_up(case: Case, attend: Attend) -> None:
-    """Fifty processes compile at once, so each holds no more of the GPU's memory than it must."""
-    contender = Contender(attend, by_heads(random_inputs(case)))
-    torch.cuda.empty_cache()
-    contender.seconds()
+    Contender(attend, by_heads(random_inputs(case))).seconds()
 
 
 def measure_pair(case: Case, setup: Setup, compiled: Barrier, gpu: Lock) -> Result:
@@ -158,7 +161,7 @@ def measure_pair(case: Case, setup: Setup, compiled: Barrier, gpu: Lock) -> Resu
             warm_up(case, attend)
     with gpu:
         result = compare_with(case, setup, attend)
-        torch.cuda.empty_cache()
+        free_memory()
     print(f"{case.name}, set-up {setup}: {result.ours}, peer {result.peer}", file=sys.stderr)
     return result
 
@@ -169,7 +172,7 @@ def measure_shapes(cases: list[Case], is_sweep: bool, compiled: Barrier, gpu: Lo
             warm_up(case, peer(case, Setup()))
     with gpu:
         results = [compare_shape(case, is_sweep) for case in cases]
-        torch.cuda.empty_cache()
+        free_memory()
     return results
 
 
@@ -178,7 +181,7 @@ def measure_variants(cases: list[Case], compiled: Barrier, gpu: Lock) -> list[Re
         torch.cuda.init()
     with gpu:
         results = [time_alone(case) for case in cases]
-        torch.cuda.empty_cache()
+        free_memory()
     return results
 
 
@@ -228,8 +231,10 @@ def compare_shape(case: Case, is_sweep: bool) -> Result:
     if ours.seconds() < GRAPH_SECONDS:
         ours.capture()
         theirs.capture()
-    # A rested card runs its first moments at a higher clock, so each goes first once.
-    for turn in (theirs, ours, ours, theirs):
+    # A rested card runs its first moments at a higher clock, and then for a while at a lower one.
+    # So each goes first once, and the same kernel on both sides gets more turns to outvote that.
+    turns = [theirs, ours, ours, theirs]
+    for turn in [*turns, ours, theirs, theirs, ours, *turns] if is_ours else turns:
         turn.take_turn(TURN_SECONDS / 15 if is_sweep else TURN_SECONDS)
     print(f"{case.name}: {ours.time()}, peer {theirs.time()}", file=sys.stderr)
     card = torch.cuda.get_device_name()
