@@ -1,8 +1,6 @@
-import importlib.metadata
-
 import numpy
 import pytest
-from launch import MPIRUN, PROGRAM, ROOT, records, run, seqweave, words
+from launch import BUILD, MPIRUN, PROGRAM, ROOT, records, run, seqweave, words
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -119,7 +117,9 @@ def test_an_error_on_some_ranks_ends_the_others():
 def test_doctor_needs_no_config_and_no_mpirun():
     [result] = records(run(PROGRAM, "doctor", "--json"))
     assert result["ok"] is True
-    assert importlib.metadata.version("torch").startswith(result["pytorch"])
+    # The build's LibTorch need not be this Python's.
+    built_for = (BUILD / "python" / "torch_version.txt").read_text().strip()
+    assert result["pytorch"] == built_for.partition("+")[0]
     assert run(MPIRUN, "--version").stdout.split()[3] in result["mpi"]
     assert result["gpus"] or result["why_no_gpu"]
     assert bool(result["architectures"]) == bool(result["cuda"])
