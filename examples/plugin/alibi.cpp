@@ -35,7 +35,7 @@ at::Device choose_device() {
   MPI_Comm_rank(node, &rank);
   MPI_Comm_size(node, &ranks);
   MPI_Comm_free(&node);
-  if (torch::cuda::device_count() < ranks) return at::kCPU;
+  if (static_cast<int>(torch::cuda::device_count()) < ranks) return at::kCPU;
   return {at::kCUDA, static_cast<at::DeviceIndex>(rank)};
 }
 
