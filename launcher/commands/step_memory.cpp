@@ -392,7 +392,7 @@ class Step {
 }  // namespace
 
 StepMemory step_memory(const Config& config, const MeshSplit& split, c10::DeviceType device) {
-  const bool causal = config.attention.causal.value_or(true);
+  const bool causal = is_decoder_causal(config);
   StepMemory most;
   for (const auto& schedule : sample_schedules(schedule_request(config, split, causal))) {
     const StepMemory own = Step(config, split, schedule, device).run();

@@ -43,7 +43,7 @@ void check_settings(const Config& config, const Mesh& mesh, bool resume, const R
         "model.pad_token_id is outside the vocabulary, so Transformers will refuse this run's "
         "checkpoints");
   }
-  const bool causal = config.attention.causal.value_or(true);
+  const bool causal = is_decoder_causal(config);
   if (!causal) {
     report.warn("attention.causal is false, so the model sees the tokens it is to predict");
   }

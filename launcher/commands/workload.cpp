@@ -80,6 +80,10 @@ bool has_decoder_shapes(const Config& config) {
          operands_of(config).v.width == config.model.head_dim;
 }
 
+bool is_decoder_causal(const Config& config) {
+  return config.attention.causal.value_or(true);
+}
+
 AttentionSpec operands_of(const Config& config) {
   const ModelConfig& model = config.model;
   const int64_t group_size = model.num_attention_heads / model.num_key_value_heads;

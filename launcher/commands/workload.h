@@ -35,6 +35,9 @@ detail::PerSide<int64_t> lengths_of(const Config& config);
 /// Whether keys and values are shaped like the queries, as `train` needs.
 bool has_decoder_shapes(const Config& config);
 
+/// Whether `train`'s decoder hides later tokens, as it does unless the config says otherwise.
+bool is_decoder_causal(const Config& config);
+
 /// A call of the config's attention, of which only q, k, v and out are set.
 AttentionSpec operands_of(const Config& config);
 

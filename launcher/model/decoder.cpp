@@ -101,7 +101,7 @@ Decoder::Decoder(const Config& config, Mesh mesh)
       ops_(fastest_token_ops(mesh_.device(), scalar_type(config.train.dtype), model_.rms_norm_eps)),
       recompute_(config.train.recompute),
       offload_(config.train.offload),
-      causal_(config.attention.causal.value_or(true)) {
+      causal_(is_decoder_causal(config)) {
   require<ConfigError>(model_.head_dim % 2 == 0,
                        "model.head_dim must be even for rotary positions, got {}", model_.head_dim);
   embedding_ = add_whole(kEmbeddingName, {model_.vocab_size, model_.hidden_size});
