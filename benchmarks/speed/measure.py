@@ -1,6 +1,5 @@
 """What one process of the benchmark does."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -56,13 +55,22 @@ class Contender:
         self._attend = attend
         self._qkv = [x.detach().requires_grad_() for x in inputs[:3]]
         self._grad_out = inputs[3]
-        self._timed: Callable[[Callable[[], None]], object] = self.run
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._times: list[tuple[float, float]] = []
 
     def run(self, between: Callable[[], None] = lambda: None) -> list[Tensor]:
         out = self._attend(*self._qkv)
         between()
         return [out.detach(), *torch.autograd.grad(out, self._qkv, self._grad_out)]
+
+    def _timed(self, between: Callable[[], None]) -> None:
+        if not self._graphs:
+            self.run(between)
+            return
+        forward, backward = self._graphs
+        forward.replay()
+        between()
+        backward.replay()
 
     def seconds(self) -> float:
         """Of one run, on the host's clock."""
@@ -84,13 +92,7 @@ class Contender:
             backward.capture_begin(forward.pool())
             torch.autograd.grad(out, self._qkv, self._grad_out)
             backward.capture_end()
-
-        def replay(between: Callable[[], None]) -> None:
-            forward.replay()
-            between()
-            backward.replay()
-
-        self._timed = replay
+        self._graphs = [forward, backward]
 
     def take_turn(self, seconds: float = TURN_SECONDS) -> None:
         runs = max(3, round(seconds / self.seconds()))
@@ -129,18 +131,13 @@ def our_attention(case: Case, tokens: int) -> Attend:
     return partial(seqweave.attention, causal=case.causal, layout=case.layout(tokens), **options)
 
 
-def free_memory() -> None:
-    gc.collect()  # A contender refers to itself.
-    torch.cuda.empty_cache()
-
-
 @contextmanager
 def waiting_for_all(compiled: Barrier) -> Iterator[None]:
     """A process that fails still arrives, so that the others finish and its error is shown."""
     try:
         yield
     finally:
-        free_memory()
+        torch.cuda.empty_cache()
         compiled.wait()
 
 
@@ -161,7 +158,7 @@ def measure_pair(case: Case, setup: Setup, compiled: Barrier, gpu: Lock) -> Resu
             warm_up(case, attend)
     with gpu:
         result = compare_with(case, setup, attend)
-        free_memory()
+        torch.cuda.empty_cache()
     print(f"{case.name}, set-up {setup}: {result.ours}, peer {result.peer}", file=sys.stderr)
     return result
 
@@ -172,7 +169,7 @@ def measure_shapes(cases: list[Case], is_sweep: bool, compiled: Barrier, gpu: Lo
             warm_up(case, peer(case, Setup()))
     with gpu:
         results = [compare_shape(case, is_sweep) for case in cases]
-        free_memory()
+        torch.cuda.empty_cache()
     return results
 
 
@@ -181,7 +178,7 @@ def measure_variants(cases: list[Case], compiled: Barrier, gpu: Lock) -> list[Re
         torch.cuda.init()
     with gpu:
         results = [time_alone(case) for case in cases]
-        free_memory()
+        torch.cuda.empty_cache()
     return results
 
 

@@ -1,6 +1,5 @@
 """The rows in which each token has its own choice of key blocks. All are causal."""
 
-import gc
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
@@ -135,7 +134,6 @@ def measure(row: Row, seconds: float = TURN_SECONDS) -> list[str]:
     error = check(row, attend, inputs, indices)
 
     ours = Contender(attend, inputs)
-    gc.collect()  # Earlier contenders would be freed in the middle of the count.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = ours.run()
