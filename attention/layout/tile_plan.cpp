@@ -63,12 +63,22 @@ class Planner {
   }
 
   TilePlan build() && {
+    const int heads = request_.heads.count_on(request_.side);
     std::map<Patterns, std::vector<CostedItem>> shared_items;
+    for (int head = 0; head < heads; ++head) shared_items.try_emplace(patterns_of(head));
+    size_t most_items = 0;
+    for (auto& [patterns, own] : shared_items) {
+      own = make_items(patterns);
+      most_items = std::max(most_items, own.size());
+      // The first patterns foretell the size. Growing to it would copy hundreds of megabytes.
+      if (&own == &shared_items.begin()->second && shared_items.size() > 1) {
+        plan_.segments.reserve(plan_.segments.size() * (shared_items.size() + 1));
+      }
+    }
     std::vector<CostedItem> items;
-    for (int head = 0; head < request_.heads.count_on(request_.side); ++head) {
-      const auto [found, is_new] = shared_items.try_emplace(patterns_of(head));
-      if (is_new) found->second = make_items(found->first);
-      for (CostedItem costed : found->second) {
+    items.reserve(most_items * heads);
+    for (int head = 0; head < heads; ++head) {
+      for (CostedItem costed : shared_items.at(patterns_of(head))) {
         WorkItem& item = costed.item;
         item.head = head;
         if (item.num_parts > 1) item.first_partial = plan_.num_partials++ - item.part;
@@ -76,6 +86,7 @@ class Planner {
       }
     }
     sort_tail(items, plan_.owned_slots);
+    plan_.items.reserve(items.size());
     for (const CostedItem& costed : items) plan_.items.push_back(costed.item);
     return std::move(plan_);
   }
