@@ -59,7 +59,8 @@ target_include_directories(seqweave PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
   "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(seqweave PUBLIC LibTorch::LibTorch PRIVATE $<BUILD_INTERFACE:seqweave_internal>)
-target_link_options(seqweave PRIVATE LINKER:--no-undefined)
+# Its calls of its own functions then skip the dynamic linker's table, which a small call would feel.
+target_link_options(seqweave PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 
 if(SEQWEAVE_MPI)
   set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Use MPI's C interface only")

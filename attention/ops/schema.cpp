@@ -36,7 +36,9 @@ struct Wire<std::vector<int64_t>> {
     static const c10::IValue empty(std::vector<int64_t>{});
     return values.empty() ? empty : c10::IValue(values);
   }
-  static std::vector<int64_t> read(const c10::IValue& value) { return value.toIntVector(); }
+  static std::vector<int64_t> read(const c10::IValue& value) {
+    return value.toListRef().empty() ? std::vector<int64_t>() : value.toIntVector();
+  }
 };
 template <>
 struct Wire<std::optional<bool>> : PlainWire<std::optional<bool>> {
@@ -152,15 +154,16 @@ void for_each_argument(Arguments& arguments, Signature signature, const Visit& v
   const bool attends = signature == Signature::kForward || signature == Signature::kBackward;
   const auto options = [&](Place wanted) {
     Place place = Place::kPositional;
-    for_each_option([&](const auto& row) {
+    for_each_option([&]<class Row>(const Row& row) {
       auto& value = row.field(arguments.options);
       using Value = std::remove_cvref_t<decltype(value)>;
       if constexpr (std::same_as<Value, std::optional<Selection>>) {
         if (place == wanted) visit_selection(value, place, visit);
       } else if constexpr (!kStaysBehind<Value>) {
-        if (place == wanted && !(attends && row.name == "top_k")) visit(row.name, value, place);
+        constexpr bool kIsTopK = kRow<Row>.name == "top_k";
+        if (place == wanted && !(attends && kIsTopK)) visit(row.name, value, place);
       }
-      if (row.name == "kernel") place = Place::kKeyword;
+      if constexpr (kRow<Row>.name == "kernel") place = Place::kKeyword;
     });
   };
   if (signature != Signature::kOptionsAlone) {

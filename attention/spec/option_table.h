@@ -130,6 +130,10 @@ inline constexpr std::tuple kOptions{
 
 #undef SEQWEAVE_FIELD
 
+/// A visitor's row as a constant, so that a call need not compare names.
+template <class Row>
+inline constexpr const Row& kRow = std::get<Row>(kOptions);
+
 template <class Visit>
 constexpr void for_each_option(const Visit& visit) {
   std::apply([&](const auto&... row) { (visit(row), ...); }, kOptions);

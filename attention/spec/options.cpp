@@ -236,10 +236,13 @@ AttentionOptions merge(AttentionOptions options, const AttentionOptions& default
   const bool has_selection = options.selection || options.top_k;
   const bool has_layout = options.layout || options.sparsity;
   const bool has_window = options.window || options.window_sides;
-  for_each_option([&](const auto& row) {
-    if (has_layout && row.feature == "layout") return;
-    if (has_selection && row.feature == "selection") return;
-    if (has_window && (row.name == "window" || row.name == "window_sides")) return;
+  for_each_option([&]<class Row>(const Row& row) {
+    constexpr bool kIsLayout = kRow<Row>.feature == "layout";
+    constexpr bool kIsSelection = kRow<Row>.feature == "selection";
+    constexpr bool kIsWindow = kRow<Row>.name == "window" || kRow<Row>.name == "window_sides";
+    if ((has_layout && kIsLayout) || (has_selection && kIsSelection) || (has_window && kIsWindow)) {
+      return;
+    }
     fill(row.field(options), row.field(defaults));
   });
   return options;

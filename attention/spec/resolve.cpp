@@ -90,11 +90,14 @@ void check_tensors(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v
         "the type must be float64, float32, bfloat16 or float16");
   check(k.scalar_type() == type && v.scalar_type() == type, "q, k and v must have one type");
   check(k.device() == q.device() && v.device() == q.device(), "q, k and v must be on one device");
-  check(k.sizes().slice(0, 3) == v.sizes().slice(0, 3),
+  const at::IntArrayRef of_q = q.sizes();
+  const at::IntArrayRef of_k = k.sizes();
+  const at::IntArrayRef of_v = v.sizes();
+  check(of_k.slice(0, 3) == of_v.slice(0, 3),
         "k and v must have the same batch size, tokens and heads");
-  check(k.size(0) == q.size(0) && k.size(3) == q.size(3),
+  check(of_k[0] == of_q[0] && of_k[3] == of_q[3],
         "q and k must have the same batch size and head dim");
-  check(q.size(2) > 0 && k.size(2) > 0 && q.size(3) > 0 && v.size(3) > 0,
+  check(of_q[2] > 0 && of_k[2] > 0 && of_q[3] > 0 && of_v[3] > 0,
         "heads and head dim must be at least 1");
 }
 
@@ -118,22 +121,23 @@ Extent checked_extent(std::string_view name, const std::vector<TokenRun>& runs, 
 }  // namespace
 
 AttentionSpec describe(const Tensors& qkv) {
-  const at::Tensor& q = qkv[0];
-  const at::Tensor& k = qkv[1];
-  const at::Tensor& v = qkv[2];
-  check_tensors(q, k, v);
-  const auto all_of = [](const at::Tensor& x) { return Extent{x.size(1), {{0, x.size(1)}}}; };
-  const int64_t group_size = std::max<int64_t>(q.size(2) / k.size(2), 1);
-  return {.device = q.device(),
-          .batch = q.size(0),
-          .num_heads = q.size(2),
-          .heads = {0, q.size(2)},
-          .queries = all_of(q),
-          .keys = all_of(k),
-          .q = {Side::kQueries, 1, q.size(3), q.scalar_type()},
-          .k = {Side::kKeys, group_size, k.size(3), k.scalar_type()},
-          .v = {Side::kKeys, group_size, v.size(3), v.scalar_type()},
-          .out = {Side::kQueries, 1, v.size(3), q.scalar_type()}};
+  check_tensors(qkv[0], qkv[1], qkv[2]);
+  const at::IntArrayRef q = qkv[0].sizes();
+  const at::IntArrayRef k = qkv[1].sizes();
+  const at::IntArrayRef v = qkv[2].sizes();
+  const at::ScalarType type = qkv[0].scalar_type();
+  const auto all_of = [](int64_t tokens) { return Extent{tokens, {{0, tokens}}}; };
+  const int64_t group_size = std::max<int64_t>(q[2] / k[2], 1);
+  return {.device = qkv[0].device(),
+          .batch = q[0],
+          .num_heads = q[2],
+          .heads = {0, q[2]},
+          .queries = all_of(q[1]),
+          .keys = all_of(k[1]),
+          .q = {Side::kQueries, 1, q[3], type},
+          .k = {Side::kKeys, group_size, k[3], type},
+          .v = {Side::kKeys, group_size, v[3], type},
+          .out = {Side::kQueries, 1, v[3], type}};
 }
 
 AttentionSpec describe_whole(const Tensors& qkv) {

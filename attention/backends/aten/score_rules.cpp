@@ -82,6 +82,7 @@ at::Tensor counting(int64_t first, int64_t count, const at::Tensor& like) {
 }
 
 at::Tensor counting(const std::vector<TokenRun>& runs, const at::Tensor& like) {
+  if (runs.size() == 1) return counting(runs.front().first, runs.front().length, like);
   Tensors parts{counting(0, 0, like)};
   for (const TokenRun& run : runs) parts.push_back(counting(run.first, run.length, like));
   return at::cat(parts);
