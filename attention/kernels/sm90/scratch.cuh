@@ -9,13 +9,14 @@ namespace seqweave::kernels::sm90 {
 
 /// Hands out a kernel's items in order.
 struct ItemQueue {
-  int* taken;        ///< Beyond the first `early_blocks`.
+  int* taken;        ///< Beyond the first `early_blocks`. Null if there are no more.
   int early_blocks;  ///< Each of them starts with the item of its own index.
   bool is_late;
 
   /// A whole warp calls these.
   __device__ __forceinline__ int first() const { return is_late ? next() : blockIdx.x; }
   __device__ __forceinline__ int next() const {
+    if (taken == nullptr) return early_blocks;
     return __shfl_sync(ptx::kAllLanes, lane() == 0 ? early_blocks + atomicAdd(taken, 1) : 0, 0);
   }
 };
@@ -47,11 +48,16 @@ class Work {
 
   Scratch scratch(void* memory, int early_blocks) const {
     int* counters = static_cast<int*>(memory);
-    return {{counters, early_blocks, false},
+    return {{needs_counters(early_blocks) ? counters : nullptr, early_blocks, false},
             counters + 1,
             reinterpret_cast<float4*>(static_cast<char*>(memory) + counter_bytes()),
             warps_,
             lane_vectors_};
+  }
+
+  /// One wave of whole items has nothing to count, and zeroing takes the host as long as a launch.
+  bool needs_counters(int early_blocks) const {
+    return order.num_items > early_blocks || order.num_partials > 0;
   }
 
   size_t counter_bytes() const { return (slots() * sizeof(int) / 128 + 1) * 128; }
