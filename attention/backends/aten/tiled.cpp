@@ -40,7 +40,9 @@ class HeadSet {
         heads_(index_tensor(heads, problem.q)) {
     const int64_t group_size = problem.spec.k.group_size;
     const at::Tensor kv_index =
-        heads_.add(problem.spec.heads.first % group_size).floor_divide(group_size);
+        group_size == 1
+            ? heads_
+            : heads_.add(problem.spec.heads.first % group_size).floor_divide(group_size);
     scaled_q_ = select(problem.q, heads_).mul_(problem.spec.options.scale.value());
     k_ = select(k, kv_index);
     v_ = select(v, kv_index);

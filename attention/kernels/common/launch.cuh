@@ -2,6 +2,7 @@
 #pragma once
 
 #include <climits>
+#include <utility>
 
 #include "attention/kernels/common/fragment.cuh"
 
@@ -48,8 +49,16 @@ cudaError_t launch(void (*kernel)(Arguments...), Grid grid, cudaStream_t stream,
 /// Whether this build holds code for `kernel` that the current device can run.
 template <class Kernel>
 bool is_loadable(Kernel kernel) {
+  // Every call asks, and the driver is slow to answer.
+  thread_local std::pair<Kernel, int> last_loaded{};
+  int device = 0;
   cudaFuncAttributes attributes;
-  if (cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess) return true;
+  if (cudaGetDevice(&device) == cudaSuccess &&
+      (last_loaded == std::pair(kernel, device) ||
+       cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess)) {
+    last_loaded = {kernel, device};
+    return true;
+  }
   cudaGetLastError();  // Otherwise the caller's next launch would report it.
   return false;
 }
