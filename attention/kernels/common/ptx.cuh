@@ -11,6 +11,9 @@ namespace seqweave::kernels::ptx {
 
 constexpr uint32_t kAllLanes = 0xffffffff;
 
+/// When the L2 cache drops the bytes of an access.
+enum class Evict : uint8_t { kNormally, kFirst };
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

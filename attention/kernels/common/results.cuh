@@ -23,7 +23,7 @@ __device__ __forceinline__ uint4 gather_vector(uint32_t (&words)[4]) {
 }
 
 /// Rounds a row of fragments, and writes it to a slot from `first_column` on.
-template <class Element, int kColumns>
+template <class Element, ptx::Evict kEvict = ptx::Evict::kNormally, int kColumns>
 __device__ __forceinline__ void store_slot(const Fragment (&result)[kColumns],
                                            const TensorView& tensor, int sample, int head,
                                            Slot slot, int first_column = 0) {
@@ -43,18 +43,24 @@ __device__ __forceinline__ void store_slot(const Fragment (&result)[kColumns],
         words[word] = ptx::pack<Element>(pair[0], pair[1]);
       }
       const uint4 vector = gather_vector(words);
-      if (16 * n < width) *reinterpret_cast<uint4*>(first + 16 * n) = vector;
+      if (16 * n >= width) continue;
+      auto* place = reinterpret_cast<uint4*>(first + 16 * n);
+      if constexpr (kEvict == ptx::Evict::kFirst) {
+        __stcs(place, vector);
+      } else {
+        *place = vector;
+      }
     }
   }
 }
 
 /// The same, unless the gradient is a float32 sum that the fragments must join.
-template <class Element, int kColumns>
+template <class Element, ptx::Evict kEvict = ptx::Evict::kNormally, int kColumns>
 __device__ __forceinline__ void store_gradient(const Fragment (&result)[kColumns],
                                                const TensorView& tensor, int sample, int head,
                                                Slot slot, int first_column = 0) {
   if (tensor.sums == nullptr) {
-    return store_slot<Element>(result, tensor, sample, head, slot, first_column);
+    return store_slot<Element, kEvict>(result, tensor, sample, head, slot, first_column);
   }
   SlotSums(tensor, sample, head, slot, first_column).add<kColumns>(result);
 }

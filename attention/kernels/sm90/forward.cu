@@ -52,7 +52,7 @@ struct ForwardBlock {
         arguments.params, arguments.order, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof q);
-          q.load(arguments.q, barrier, item);
+          q.template load<V::kEvict>(arguments.q, barrier, item);
         },
         [&](int which, const auto& step, int stage, ptx::Barrier& barrier) {
           load_key_or_value(which, k[stage], v[stage], arguments.kv, barrier, step);
@@ -144,7 +144,8 @@ struct ForwardBlock {
       pipe.streamed_tiles[kV].release(n);
 
       LogSumExp<1> lse = softmax.finish(out, params.dropout.keep_scale);
-      deliver(out, lse, params, arguments.scratch, item, slot, arguments.columns_follow, Element{});
+      deliver<V::kEvict>(out, lse, params, arguments.scratch, item, slot, arguments.columns_follow,
+                         Element{});
     }
   }
 };

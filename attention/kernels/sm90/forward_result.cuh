@@ -43,7 +43,7 @@ __device__ __forceinline__ bool merge(const Partials& partials, RegisterTile<1, 
 
 /// Joins the rows with the item's other parts, the sinks and earlier calls' sums, and stores them.
 /// `type` is an element of the output, or its `DataType` in a kernel that serves both.
-template <int kColumns, class Item, class Type>
+template <ptx::Evict kEvict = ptx::Evict::kNormally, int kColumns, class Item, class Type>
 __device__ __forceinline__ void deliver(RegisterTile<1, kColumns>& out, LogSumExp<1>& lse,
                                         const AttentionParams& params, const Scratch& scratch,
                                         const Item& item, int slot, const bool& columns_follow,
@@ -58,7 +58,8 @@ __device__ __forceinline__ void deliver(RegisterTile<1, kColumns>& out, LogSumEx
   }
   item.owned.store(lse, slot, lse_of_head);
   const auto store = [&]<class Element>(Element) {
-    store_slot<Element>(out.at[0], params.out, item.sample, item.head, item.owned.slots[slot]);
+    store_slot<Element, kEvict>(out.at[0], params.out, item.sample, item.head,
+                                item.owned.slots[slot]);
   };
   if constexpr (std::is_same_v<Type, DataType>) {
     type == DataType::kFloat16 ? store(__half{}) : store(__nv_bfloat16{});

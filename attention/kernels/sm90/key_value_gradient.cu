@@ -46,8 +46,8 @@ struct KeyValueGradientBlock {
         arguments.params, arguments.order, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof k + sizeof v);
-          k.load(arguments.k, barrier, item);
-          v.load(arguments.v, barrier, item);
+          k.template load<V::kEvict>(arguments.k, barrier, item);
+          v.template load<V::kEvict>(arguments.v, barrier, item);
         },
         [&](int which, const auto& step, int stage, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof streamed[0][0] + (which == kQ ? sizeof statistics[0] : 0));
@@ -241,8 +241,10 @@ struct KeyValueGradientBlock {
     grad_k.scale(params.scale);
     if constexpr (!V::kPlain) grad_v.scale(params.dropout.keep_scale);
     const Slot keys = item.owned.slots[slot];
-    store_gradient<Element>(grad_v.at[0], arguments.grads.grad_v, item.sample, item.head, keys);
-    store_gradient<Element>(grad_k.at[0], arguments.grads.grad_k, item.sample, item.head, keys);
+    store_gradient<Element, V::kEvict>(grad_v.at[0], arguments.grads.grad_v, item.sample, item.head,
+                                       keys);
+    store_gradient<Element, V::kEvict>(grad_k.at[0], arguments.grads.grad_k, item.sample, item.head,
+                                       keys);
   }
 };
 

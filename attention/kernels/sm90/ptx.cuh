@@ -62,14 +62,24 @@ __device__ __forceinline__ void lower_register_limit() {
 }
 
 /// Starts a TMA copy of one box. What lies outside the tensor arrives as zeros.
+template <Evict kEvict>
 __device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap* map,
                                          Barrier& barrier, int column, int token, int head,
                                          int sample) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
-      "l"(map), "r"(shared_address(&barrier)), "r"(column), "r"(token), "r"(head), "r"(sample)
-      : "memory");
+  if constexpr (kEvict == Evict::kNormally) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
+        "l"(map), "r"(shared_address(&barrier)), "r"(column), "r"(token), "r"(head), "r"(sample)
+        : "memory");
+  } else {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], policy; }" ::"r"(destination),
+        "l"(map), "r"(shared_address(&barrier)), "r"(column), "r"(token), "r"(head), "r"(sample)
+        : "memory");
+  }
 }
 
 __device__ __forceinline__ void load_bytes(void* destination, const void* source, int bytes,

@@ -48,8 +48,8 @@ struct QueryGradientBlock {
         arguments.params, arguments.order, arguments.scratch.queue,
         [&](const auto& item, ptx::Barrier& barrier) {
           expect_bytes(barrier, sizeof q + sizeof grad_out + sizeof statistics);
-          q.load(arguments.q, barrier, item);
-          grad_out.load(arguments.grad_out, barrier, item);
+          q.template load<V::kEvict>(arguments.q, barrier, item);
+          grad_out.template load<V::kEvict>(arguments.grad_out, barrier, item);
           load_owned_statistics(statistics, arguments, barrier, item);
         },
         [&](int which, const auto& step, int stage, ptx::Barrier& barrier) {
@@ -108,8 +108,8 @@ struct QueryGradientBlock {
 
       if (item.num_parts > 1 && !Partials(arguments.scratch, item, slot).sum(grad_q)) continue;
       grad_q.scale(params.scale);
-      store_gradient<Element>(grad_q.at[0], arguments.grads.grad_q, item.sample, item.head,
-                              item.owned.slots[slot]);
+      store_gradient<Element, V::kEvict>(grad_q.at[0], arguments.grads.grad_q, item.sample,
+                                         item.head, item.owned.slots[slot]);
     }
   }
 };

@@ -77,11 +77,12 @@ struct alignas(1024) Tile {
   __device__ __forceinline__ void load_streamed(const TensorMaps& maps, ptx::Barrier& barrier,
                                                 const Step& step) {
     const auto& slot = step.slots[lane() % kSlots];
-    gather(maps, barrier, 0, slot.token, slot.head, step.sample);
+    gather<ptx::Evict::kNormally>(maps, barrier, 0, slot.token, slot.head, step.sample);
   }
 
  protected:
   /// Lane l passes the token and head of slot l % kSlots.
+  template <ptx::Evict kEvict>
   __device__ __forceinline__ void gather(const TensorMaps& maps, ptx::Barrier& barrier,
                                          int first_column, int token, int head, int sample) {
     constexpr int kPanelsAtOnce = lesser(kLanes / kSlots, kPanels);
@@ -98,8 +99,8 @@ struct alignas(1024) Tile {
     for (int first = 0; first < kPanels; first += kPanelsAtOnce) {
       const int panel = first + lane() / kSlots;
       if (kPanels % kPanelsAtOnce != 0 && panel >= kPanels) return;
-      ptx::load_box(address(slot, panel), is_run ? &maps.group : &maps.slot, barrier,
-                    first_column + panel * kPanelColumns, token, head, sample);
+      ptx::load_box<kEvict>(address(slot, panel), is_run ? &maps.group : &maps.slot, barrier,
+                            first_column + panel * kPanelColumns, token, head, sample);
     }
   }
 
@@ -117,11 +118,11 @@ struct OwnedTile : Tile<kSlots, kHeld == kDim ? kDim : kDim - kHeld> {
   static constexpr bool kIsFreeAtOnce = kHeld == kDim;
 
   /// As `load_streamed`.
-  template <class Item>
+  template <ptx::Evict kEvict = ptx::Evict::kNormally, class Item>
   __device__ __forceinline__ void load(const TensorMaps& maps, ptx::Barrier& barrier,
                                        const Item& item) {
-    this->gather(maps, barrier, kIsFreeAtOnce ? 0 : kHeld, item.owned.slots[lane() % kSlots].token,
-                 item.head, item.sample);
+    this->template gather<kEvict>(maps, barrier, kIsFreeAtOnce ? 0 : kHeld,
+                                  item.owned.slots[lane() % kSlots].token, item.head, item.sample);
   }
 
   /// A warpgroup's rows, as the left operand of a product: a function of the depth's step.

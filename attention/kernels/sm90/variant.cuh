@@ -23,6 +23,8 @@ struct Variant {
 
   static constexpr int kConsumers = consumer_warps(kPass, kDim, kSlots) / kGroupSlots;
   static constexpr bool kNarrow = kConsumers == 1;
+  /// For an item's own rows. Narrow items wait for memory, so L2 is better spent on streamed tiles.
+  static constexpr ptx::Evict kEvict = kNarrow ? ptx::Evict::kFirst : ptx::Evict::kNormally;
   static constexpr int kThreads = (kConsumers + 1) * kGroupThreads;
   static constexpr int kBlocksPerSm = blocks_per_sm(kConsumers * kGroupSlots);
   /// ptxas keeps 32 of a consumer's registers from wgmma, and these passes need 208 for it.
