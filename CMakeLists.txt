@@ -59,7 +59,7 @@ target_include_directories(seqweave PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
   "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(seqweave PUBLIC LibTorch::LibTorch PRIVATE $<BUILD_INTERFACE:seqweave_internal>)
-# Its calls of its own functions then skip the dynamic linker's table, which a small call would feel.
+# The library calls its own functions directly. Going through the PLT would slow a small call.
 target_link_options(seqweave PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 
 if(SEQWEAVE_MPI)

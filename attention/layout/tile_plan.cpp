@@ -68,12 +68,10 @@ class Planner {
     for (int head = 0; head < heads; ++head) shared_items.try_emplace(patterns_of(head));
     size_t most_items = 0;
     for (auto& [patterns, own] : shared_items) {
+      const bool is_first = plan_.lists.empty();
       own = make_items(patterns);
       most_items = std::max(most_items, own.size());
-      // The first patterns foretell the size. Growing to it would copy hundreds of megabytes.
-      if (&own == &shared_items.begin()->second && shared_items.size() > 1) {
-        plan_.segments.reserve(plan_.segments.size() * (shared_items.size() + 1));
-      }
+      if (is_first && shared_items.size() > 1) reserve_segments(shared_items.size());
     }
     std::vector<CostedItem> items;
     items.reserve(most_items * heads);
@@ -92,6 +90,13 @@ class Planner {
   }
 
  private:
+  /// Takes room for so many heads like the first, and one to spare, because regrowing would copy
+  /// hundreds of megabytes. The others may be far sparser, so the guess has a bound.
+  void reserve_segments(size_t heads) {
+    constexpr size_t kMost = size_t{1} << 24;
+    plan_.segments.reserve(std::min(plan_.segments.size() * (heads + 1), kMost));
+  }
+
   [[nodiscard]] Patterns patterns_of(int head) const {
     const Interval heads = request_.heads.query_heads(request_.side, head);
     Patterns patterns;

@@ -130,7 +130,8 @@ inline constexpr std::tuple kOptions{
 
 #undef SEQWEAVE_FIELD
 
-/// A visitor's row as a constant, so that a call need not compare names.
+/// A visitor's row as a constant, so that a call need not compare names. Its lambda gives each row
+/// a type of its own.
 template <class Row>
 inline constexpr const Row& kRow = std::get<Row>(kOptions);
 

@@ -49,7 +49,8 @@ cudaError_t launch(void (*kernel)(Arguments...), Grid grid, cudaStream_t stream,
 /// Whether this build holds code for `kernel` that the current device can run.
 template <class Kernel>
 bool is_loadable(Kernel kernel) {
-  // Every call asks, and the driver is slow to answer.
+  // Every call asks, and the driver is slow to answer. Each thread must ask once, because that
+  // also gives it the context in which tensor maps are made.
   thread_local std::pair<Kernel, int> last_loaded{};
   int device = 0;
   cudaFuncAttributes attributes;

@@ -9,20 +9,20 @@ namespace seqweave::kernels::sm90 {
 
 /// Hands out a kernel's items in order.
 struct ItemQueue {
-  int* taken;        ///< Beyond the first `early_blocks`. Null if there are no more.
+  int* taken;        ///< Beyond the first `early_blocks`. Null unless `Work::needs_counters`.
   int early_blocks;  ///< Each of them starts with the item of its own index.
   bool is_late;
 
   /// A whole warp calls these.
   __device__ __forceinline__ int first() const { return is_late ? next() : blockIdx.x; }
   __device__ __forceinline__ int next() const {
-    if (taken == nullptr) return early_blocks;
+    if (taken == nullptr) return early_blocks;  // Past the last item.
     return __shfl_sync(ptx::kAllLanes, lane() == 0 ? early_blocks + atomicAdd(taken, 1) : 0, 0);
   }
 };
 
 struct Scratch {
-  ItemQueue queue;   ///< Its counter and `arrivals` must start at zero.
+  ItemQueue queue;   ///< If it has a counter, that and `arrivals` must start at zero.
   int* arrivals;     ///< For each consumer warp of each partial result. It follows the counter.
   float4* partials;  ///< The same, with `lane_vectors` for each lane.
 
