@@ -71,7 +71,13 @@ def test_the_newest_two_are_kept(finished_run):
     assert os.readlink(output / "latest") == "step-000012"
 
 
-def test_a_run_resumes_on_any_mesh_with_the_same_losses(finished_run, tmp_path):
+def test_a_run_resumes_on_any_mesh_with_the_same_losses(tmp_path):
+    # Every step sees every token. A rare one's embedding may get one gradient below Adam's epsilon,
+    # and then moves by as much as that gradient's rounding says.
+    numpy.save(ids := tmp_path / "ids.npy", numpy.random.RandomState(0).randint(16, size=5000))
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    resumed.mkdir()
+    expected = records(train({"train.data": ids, "train.output": whole}))
     steps = []
     # With 4 model ranks the 2 KV heads are shared, and the MLP's 101 rows never split evenly.
     meshes = [(1, 2, 2), (2, 1, 1), (1, 1, 4), (1, 3, 1)]
@@ -80,19 +86,19 @@ def test_a_run_resumes_on_any_mesh_with_the_same_losses(finished_run, tmp_path):
             "sequence_parallel_size": sequence,
             "ring_size": 3 if sequence == 3 else 1,
             "model_parallel_size": model,
-            "train.output": tmp_path,
+            "train.data": ids,
+            "train.output": resumed,
             "train.keep_checkpoints": 0,
             "train.steps": 3 * leg,
         }
         result = train(settings, ranks=data * sequence * model, flags=RESUME)
         assert "was trained with" not in result.stderr
         steps += records(result)
-    output, expected = finished_run
     assert column(steps, "step") == column(expected, "step")
     assert column(steps, "loss") == pytest.approx(column(expected, "loss"), abs=2e-5)
-    assert whole_checkpoints(tmp_path) == [3, 6, 9, 12]
-    weights = load_file(tmp_path / "latest" / "model.safetensors")
-    for name, tensor in load_file(output / "latest" / "model.safetensors").items():
+    assert whole_checkpoints(resumed) == [3, 6, 9, 12]
+    weights = load_file(resumed / "latest" / "model.safetensors")
+    for name, tensor in load_file(whole / "latest" / "model.safetensors").items():
         numpy.testing.assert_allclose(weights[name], tensor, atol=1e-4, err_msg=name)
 
 
