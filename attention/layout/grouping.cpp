@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 namespace seqweave::layout {
 
@@ -88,6 +89,17 @@ Slots Grouping::long_lists_first(const Slots& order) const {
   return sorted;
 }
 
+// A counting sort. It is stable, so the slots of a block keep their order.
+Slots Grouping::in_folded_order(const Slots& order) const {
+  const auto index_of = [&](SlotId slot) { return folding_.fold(block_of(slot)); };
+  std::vector<int> places(folding_.extent());
+  for (const SlotId slot : order) ++places[index_of(slot)];
+  std::exclusive_scan(places.begin(), places.end(), places.begin(), 0);
+  Slots sorted(order.size());
+  for (const SlotId slot : order) sorted[places[index_of(slot)]++] = slot;
+  return sorted;
+}
+
 // Of the order that suits bands with global blocks and the one that suits strides, the one that
 // streams less.
 Slots Grouping::cheapest_order() {
@@ -95,8 +107,7 @@ Slots Grouping::cheapest_order() {
   for (size_t n = 0; n < natural.size(); ++n) natural[n] = owned_.nth_slot(static_cast<int>(n));
   Slots by_length = long_lists_first(natural);
   if (folding_.period() == 1) return by_length;
-  Slots folded = std::move(natural);
-  std::ranges::stable_sort(folded, {}, [&](SlotId slot) { return folding_.fold(block_of(slot)); });
+  const Slots folded = in_folded_order(natural);
   const auto cost = [&](const Slots& order) {
     int64_t blocks = 0;
     for_each_group(order, request_.shape.owned_slots,

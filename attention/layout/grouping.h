@@ -45,6 +45,7 @@ class Grouping {
   /// The streamed blocks that the layout pairs with an owned block.
   [[nodiscard]] BlockSet partners(int pattern, int block) const;
   [[nodiscard]] Slots long_lists_first(const Slots& order) const;
+  [[nodiscard]] Slots in_folded_order(const Slots& order) const;
   Slots cheapest_order();
 
   const BlockTable& table_;

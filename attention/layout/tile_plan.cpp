@@ -19,6 +19,13 @@ struct CostedItem {
   int64_t streamed_slots;
 };
 
+/// One head's use of an item that all heads with the same patterns share.
+struct HeadItem {
+  const CostedItem* shared;
+  int head;
+  int first_partial;
+};
+
 /// Splits the global rows or columns among one head's items, so that they do not set the time. The
 /// parts depend on that head's mask alone.
 std::vector<CostedItem> split_long(const std::vector<CostedItem>& items) {
@@ -41,16 +48,16 @@ std::vector<CostedItem> split_long(const std::vector<CostedItem>& items) {
 /// Items run head by head, so that one head's tensors stay in L2. But a long item near the end
 /// would run alone, so the last stretch of work goes by length, in classes that keep the heads
 /// apart.
-void sort_tail(std::vector<CostedItem>& items, int owned_slots) {
+void sort_tail(std::vector<HeadItem>& items, int owned_slots) {
   // About as many as a large GPU runs.
   const int64_t blocks_at_once = owned_slots < 8 ? 256 : 128;
   if (items.empty()) return;
-  int64_t stretch =
-      blocks_at_once * std::ranges::max(items, {}, &CostedItem::streamed_slots).streamed_slots;
+  const auto slots = [](const HeadItem& item) { return item.shared->streamed_slots; };
+  int64_t stretch = blocks_at_once * slots(std::ranges::max(items, {}, slots));
   auto first = items.end();
-  while (first != items.begin() && stretch > 0) stretch -= (--first)->streamed_slots;
-  std::ranges::stable_sort(first, items.end(), std::greater{}, [](const CostedItem& costed) {
-    return std::bit_width(static_cast<uint64_t>(costed.streamed_slots));
+  while (first != items.begin() && stretch > 0) stretch -= slots(*--first);
+  std::ranges::stable_sort(first, items.end(), std::greater{}, [&](const HeadItem& item) {
+    return std::bit_width(static_cast<uint64_t>(slots(item)));
   });
 }
 
@@ -63,33 +70,41 @@ class Planner {
   }
 
   TilePlan build() && {
-    const int heads = request_.heads.count_on(request_.side);
-    std::map<Patterns, std::vector<CostedItem>> shared_items;
-    for (int head = 0; head < heads; ++head) shared_items.try_emplace(patterns_of(head));
-    size_t most_items = 0;
-    for (auto& [patterns, own] : shared_items) {
-      const bool is_first = plan_.lists.empty();
-      own = make_items(patterns);
-      most_items = std::max(most_items, own.size());
-      if (is_first && shared_items.size() > 1) reserve_segments(shared_items.size());
-    }
-    std::vector<CostedItem> items;
-    items.reserve(most_items * heads);
-    for (int head = 0; head < heads; ++head) {
-      for (CostedItem costed : shared_items.at(patterns_of(head))) {
-        WorkItem& item = costed.item;
-        item.head = head;
-        if (item.num_parts > 1) item.first_partial = plan_.num_partials++ - item.part;
-        items.push_back(costed);
-      }
-    }
+    std::vector<HeadItem> items = items_of_all_heads();
     sort_tail(items, plan_.owned_slots);
     plan_.items.reserve(items.size());
-    for (const CostedItem& costed : items) plan_.items.push_back(costed.item);
+    for (const auto& [shared, head, first_partial] : items) {
+      WorkItem& item = plan_.items.emplace_back(shared->item);
+      item.head = head;
+      item.first_partial = first_partial;
+    }
     return std::move(plan_);
   }
 
  private:
+  std::vector<HeadItem> items_of_all_heads() {
+    std::vector<const std::vector<CostedItem>*> of_head(request_.heads.count_on(request_.side));
+    for (int head = 0; head < std::ssize(of_head); ++head) {
+      of_head[head] = &shared_items_[patterns_of(head)];
+    }
+    size_t most_items = 0;
+    for (auto& [patterns, own] : shared_items_) {
+      const bool is_first = plan_.lists.empty();
+      own = make_items(patterns);
+      most_items = std::max(most_items, own.size());
+      if (is_first && shared_items_.size() > 1) reserve_segments(shared_items_.size());
+    }
+    std::vector<HeadItem> items;
+    items.reserve(most_items * of_head.size());
+    for (int head = 0; head < std::ssize(of_head); ++head) {
+      for (const CostedItem& shared : *of_head[head]) {
+        const WorkItem& item = shared.item;
+        items.push_back({&shared, head, item.num_parts > 1 ? plan_.num_partials++ - item.part : 0});
+      }
+    }
+    return items;
+  }
+
   /// Takes room for so many heads like the first, and one to spare, because regrowing would copy
   /// hundreds of megabytes. The others may be far sparser, so the guess has a bound.
   void reserve_segments(size_t heads) {
@@ -167,7 +182,7 @@ class Planner {
     return {begin, static_cast<int>(plan_.segments.size())};
   }
 
-  /// The items of one head, longest first. Heads with the same patterns share them.
+  /// The items of one head, longest first.
   std::vector<CostedItem> make_items(const Patterns& patterns) {
     std::vector<CostedItem> items;
     Grouping grouping(table_, request_, patterns);
@@ -197,6 +212,7 @@ class Planner {
   const BlockTable& table_;
   const PlanRequest& request_;
   Folding folding_;
+  std::map<Patterns, std::vector<CostedItem>> shared_items_;
   std::vector<Piece> alike_;
   TilePlan plan_;
 };
