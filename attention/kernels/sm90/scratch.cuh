@@ -9,7 +9,7 @@ namespace seqweave::kernels::sm90 {
 
 /// Hands out a kernel's items in order.
 struct ItemQueue {
-  int* taken;        ///< Beyond the first `early_blocks`. Null unless `Work::needs_counters`.
+  int* taken;        ///< Beyond the first `early_blocks`. Null if the launch counts nothing.
   int early_blocks;  ///< Each of them starts with the item of its own index.
   bool is_late;
 
@@ -48,16 +48,13 @@ class Work {
 
   Scratch scratch(void* memory, int early_blocks) const {
     int* counters = static_cast<int*>(memory);
-    return {{needs_counters(early_blocks) ? counters : nullptr, early_blocks, false},
+    // One wave of whole items has nothing to count, which spares the host the call that zeroes.
+    const bool counts = order.num_items > early_blocks || order.num_partials > 0;
+    return {{counts ? counters : nullptr, early_blocks, false},
             counters + 1,
             reinterpret_cast<float4*>(static_cast<char*>(memory) + counter_bytes()),
             warps_,
             lane_vectors_};
-  }
-
-  /// One wave of whole items has nothing to count, and zeroing takes the host as long as a launch.
-  bool needs_counters(int early_blocks) const {
-    return order.num_items > early_blocks || order.num_partials > 0;
   }
 
   size_t counter_bytes() const { return (slots() * sizeof(int) / 128 + 1) * 128; }

@@ -107,7 +107,7 @@ cudaError_t launch_persistent(Arguments arguments, const Work& work, void* scrat
   const int early = streams.late_multiprocessors > 0 ? std::min(work.blocks, room) : work.blocks;
   arguments.order = work.order;
   arguments.scratch = work.scratch(scratch, early);
-  if (work.needs_counters(early)) {
+  if (arguments.scratch.queue.taken != nullptr) {
     SEQWEAVE_TRY(cudaMemsetAsync(scratch, 0, work.counter_bytes(), streams.main));
   }
   if (streams.late_multiprocessors == 0) return start(early, streams.main);
