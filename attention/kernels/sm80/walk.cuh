@@ -69,15 +69,17 @@ class Walk {
   __device__ __forceinline__ void load_streamed(const StreamedSlot* step, int head,
                                                 StreamedTile& tile_a, const TensorView& a,
                                                 StreamedTile& tile_b, const TensorView& b) const {
-    // Read first: the compiler would read a slot again after each copy.
+    // Read first: the compiler would read the item and the slots again after each copy.
     const uint32_t thread = ptx::fresh_thread_index();
+    const uint16_t* head_a = a.head(item_.sample, head);
+    const uint16_t* head_b = b.head(item_.sample, head);
     Slot slots[kStepSlots];
 #pragma unroll
     for (int n = 0; n < kStepSlots; ++n) slots[n] = step[n].slot();
 #pragma unroll
     for (int n = 0; n < kStepSlots; ++n) {
-      tile_a.load(n, slots[n], a.head(item_.sample, head), a.token_stride, a.width, thread);
-      tile_b.load(n, slots[n], b.head(item_.sample, head), b.token_stride, b.width, thread);
+      tile_a.load(n, slots[n], head_a, a.token_stride, a.width, thread);
+      tile_b.load(n, slots[n], head_b, b.token_stride, b.width, thread);
     }
   }
 
