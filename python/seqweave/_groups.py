@@ -1,8 +1,10 @@
 """The library's communicators over `torch.distributed` groups."""
 
+import atexit
 import contextlib
 import datetime
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -34,6 +36,17 @@ class _Connection(NamedTuple):
 
 
 _connections: weakref.WeakKeyDictionary[ProcessGroup, _Connection] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """A Gloo thread frees the tensors of a collective after its caller has gone on.
+
+    That takes the GIL, which aborts the process once Python has begun to shut down. Destroying a
+    group does not end the threads while a mesh holds it, and PyTorch has no way to wait for them.
+    """
+    if any(connection.twin is None for connection in _connections.values()):
+        time.sleep(0.1)
 
 
 def default_group() -> ProcessGroup | None:
