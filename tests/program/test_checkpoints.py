@@ -56,19 +56,18 @@ def whole_checkpoints(output):
 @pytest.fixture(scope="module")
 def finished_run(tmp_path_factory):
     output = tmp_path_factory.mktemp("finished") / "läuft 一"
-    steps = records(train({"train.output": output, "train.save_every": 5}))
-    return output, steps
+    train({"train.output": output, "train.save_every": 5})
+    return output
 
 
 @pytest.fixture
 def old_run(finished_run, tmp_path):
-    return shutil.copytree(finished_run[0], tmp_path / "run", symlinks=True)
+    return shutil.copytree(finished_run, tmp_path / "run", symlinks=True)
 
 
 def test_the_newest_two_are_kept(finished_run):
-    output, _ = finished_run
-    assert whole_checkpoints(output) == [10, 12]
-    assert os.readlink(output / "latest") == "step-000012"
+    assert whole_checkpoints(finished_run) == [10, 12]
+    assert os.readlink(finished_run / "latest") == "step-000012"
 
 
 def test_a_run_resumes_on_any_mesh_with_the_same_losses(tmp_path):
